@@ -44,7 +44,7 @@ fn stop(daemon: Daemon) {
 fn a_prefix_outlasts_an_unload_a_switch_and_a_restart_with_the_same_bits() {
     let appliance = Appliance::new(User::new(), &["acme/a", "acme/b"]);
     appliance.configure("model.name = 'acme/a'");
-    // An archive may give the files of two checkpoints the same dates.
+    // Equal sizes and dates of change must not make two checkpoints share their pages.
     for model in ["acme--a", "acme--b"] {
         for file in fs::read_dir(appliance.user.model(model)).unwrap() {
             fs::File::open(file.unwrap().path()).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();

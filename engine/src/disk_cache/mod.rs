@@ -89,15 +89,20 @@ impl DiskCache {
         state.options = Some(options);
     }
 
-    /// The size of all pages on disk.
-    pub fn bytes(&self) -> u64 {
+    /// The size of all pages on disk, as the index counts it.
+    #[cfg(test)]
+    pub(crate) fn bytes(&self) -> u64 {
         self.0.state.lock().index.bytes()
     }
 
     /// Whether any page, on disk or still to be written, is from a request with an API key.
     pub fn has_keys(&self) -> bool {
+        self.has_key(|key| key != Tag::NONE)
+    }
+
+    fn has_key(&self, is_sought: impl Fn(Tag) -> bool) -> bool {
         let state = self.0.state.lock();
-        state.index.keys().any(|key| key != Tag::NONE) || state.sources.has_keys()
+        state.index.keys().chain(state.sources.keys()).any(is_sought)
     }
 
     /// Erases the pages that are too old or too many. It blocks, and is meant to be called every few seconds.
@@ -130,7 +135,11 @@ impl DiskCache {
             }
             Erasure::KeysExcept(ids) => {
                 let kept: Vec<Tag> = ids.iter().map(|&id| Tag::of(Some(id))).collect();
-                self.erase_where(|key, _| key != Tag::NONE && !kept.contains(&key));
+                let is_revoked = |key| key != Tag::NONE && !kept.contains(&key);
+                // Mostly no key is revoked, and then this neither holds up the writes nor visits each page.
+                if self.has_key(is_revoked) {
+                    self.erase_where(|key, _| is_revoked(key));
+                }
             }
         }
     }

@@ -54,8 +54,8 @@ impl Sources {
         source
     }
 
-    pub fn has_keys(&self) -> bool {
-        self.live().any(|source| source.key != Tag::NONE)
+    pub fn keys(&self) -> impl Iterator<Item = Tag> {
+        self.live().map(|source| source.key)
     }
 
     pub fn erase_where(&self, is_erased: impl Fn(&Source) -> bool) {

@@ -20,7 +20,7 @@ pub struct DiskWriter {
     in_transit: VecDeque<(Attention, PendingWrite)>,
     /// The time of steps that has not yet been spent on copies.
     credit: Duration,
-    /// The full-attention pages that the disk has taken.
+    /// The full-attention pages that the disk has taken since `write_all` began, for its line in the log.
     written: usize,
 }
 

@@ -63,11 +63,9 @@ fn displace(state: &mut SchedulerState, victim: SequenceId, displaced: &mut Vec<
 
 /// Starts each sequence whose read from disk has ended.
 fn start_readers(state: &mut SchedulerState) {
-    for id in state.running.clone() {
-        let sequence = &mut state.sequences[id];
-        if matches!(&sequence.state, State::Reading(_, reading) if reading.is_done())
-            && let State::Reading(table, _) = std::mem::replace(&mut sequence.state, State::Paused)
-        {
+    let has_read = |&id: &SequenceId| matches!(&state.sequences[id].state, State::Reading(_, reading) if reading.is_done());
+    for id in Vec::from_iter(state.running.iter().copied().filter(has_read)) {
+        if let State::Reading(table, _) = std::mem::replace(&mut state.sequences[id].state, State::Paused) {
             state.kv_cache.release(table, &[]);
             let prefix = state.find_prefix(id);
             run_from(state, id, prefix);
