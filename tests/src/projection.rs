@@ -10,7 +10,7 @@ use gptoss_kernels::{KvDtype, Shape, WeightDtype, noise};
 /// What real kernels read at, where a loop that only reads gets 231 to 251 GB/s.
 const BYTES_PER_SECOND: f64 = 225e9;
 /// For how long the memory idles in a step that runs ahead. `tests/cuda/counts/projection.rs` holds it to the cost model.
-const IDLE_SECONDS: f64 = 0.94e-3;
+const IDLE_SECONDS: f64 = 0.77e-3;
 /// The deviation of the experts' popularity, as in `gptoss bench --shapes 120b`.
 const SKEW: f64 = 0.75;
 

@@ -66,7 +66,7 @@ mirrored! {
         epsilon, padding: f32;
     }
     Group {
-        expert, first, count: u32;
+        expert, first, count, padding: u32;
     }
     Gemm {
         matrix, bias: Address;

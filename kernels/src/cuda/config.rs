@@ -67,7 +67,7 @@ pub struct TileConfig {
 }
 
 impl TileConfig {
-    pub const SPLITS: [usize; 3] = [1, 2, 4];
+    pub const SPLITS: [usize; 4] = [1, 2, 4, 8];
 
     fn default_for(op: GemmOp) -> Self {
         let tiled_from = match op {
@@ -79,7 +79,7 @@ impl TileConfig {
             // The LM head is far larger than L2, and has enough tiled blocks, so it is tiled past one streaming group.
             GemmOp::LmHead => 17,
         };
-        // The widest split makes the most blocks, and so keeps the most loads in flight.
+        // This split makes as many warps as a GB10 holds at once. A GPU with more SMs may need the widest.
         Self { split: 4, tiled_from }
     }
 }

@@ -137,7 +137,7 @@ impl Context {
             blockDimX: launch.threads as u32,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: launch.function.shared_bytes as u32,
+            sharedMemBytes: launch.shared_bytes as u32,
             hStream: self.stream,
             attrs: if dependent { &mut attribute } else { null_mut() },
             numAttrs: dependent.into(),
@@ -168,13 +168,15 @@ pub struct Launch<'a> {
     pub function: &'a Function,
     pub grid: [usize; 2],
     pub threads: usize,
+    /// The dynamic shared memory of each block.
+    pub shared_bytes: usize,
 }
 
 pub struct Function {
     handle: sys::CUfunction,
     pub name: &'static str,
-    /// The dynamic shared memory of each block.
-    shared_bytes: usize,
+    /// The most dynamic shared memory that a launch may give a block.
+    pub shared_bytes: usize,
 }
 
 // SAFETY: as for `Context`.
@@ -214,7 +216,7 @@ impl Module {
         Ok(Self { handle: fetch(null_mut(), "loading the kernels", load)?, context: context.clone() })
     }
 
-    /// A kernel that will be launched with `shared_bytes` of dynamic shared memory.
+    /// A kernel that will be launched with at most `shared_bytes` of dynamic shared memory.
     pub fn function(&self, name: &'static str, shared_bytes: usize) -> Result<Function> {
         use sys::CUfunction_attribute::*;
         let doing = format!("loading {name}");

@@ -13,7 +13,9 @@ pub const WARP: usize = 32;
 pub const THREADS: usize = 256;
 /// The most tokens of an attention task.
 pub const TASK_TOKENS: usize = 16;
-const STREAMING_WARPS: usize = 4;
+/// A block of a streaming GEMM has as many warps as its split, within these.
+const MIN_STREAMING_WARPS: usize = 4;
+const MAX_STREAMING_WARPS: usize = 8;
 /// The rows of a matrix that one block of a GEMM takes.
 const PLAIN_ROWS: usize = 64;
 const TILED_ROWS: usize = 256;
@@ -98,11 +100,13 @@ pub struct Functions {
 }
 
 impl Functions {
-    /// The number beside each name is its dynamic shared memory. The GEMMs have theirs in `device_code/` too.
+    /// The number beside each name is its dynamic shared memory, which for a streaming GEMM is that of one warp. The
+    /// GEMMs have theirs in `device_code/` too.
     pub fn load(context: &Arc<Context>, gpu: &Gpu, kv_dtype: KvDtype) -> Result<Self> {
         let fatbin = gpu.target().and_then(image).expect("a usable GPU has kernels");
         let module = Module::load(context, fatbin)?;
         let flash = if kv_dtype == KvDtype::Fp8 { "flash_attention_fp8" } else { "flash_attention_bf16" };
+        let streaming = |name, ring_bytes: usize| module.function(name, MAX_STREAMING_WARPS * ring_bytes);
         Ok(Self {
             add_and_norm: module.function("add_and_norm", 0)?,
             embed_sampled: module.function("embed_sampled", 0)?,
@@ -120,11 +124,11 @@ impl Functions {
             flash_attention: module.function(flash, FLASH_SHARED_BYTES)?,
             plain_gemm: module.function("plain_gemm", 0)?,
             streaming_gemm: ByDtype {
-                int2: Some(module.function("marlin_streaming_w2", 12_800)?),
-                mxfp4: module.function("marlin_streaming_w4", 12_672)?,
-                int6: module.function("marlin_streaming_w6", 13_312)?,
-                int8: module.function("marlin_streaming_w8", 13_056)?,
-                bf16: module.function("marlin_streaming_w16", 16_384)?,
+                int2: Some(streaming("marlin_streaming_w2", 3200)?),
+                mxfp4: streaming("marlin_streaming_w4", 3264)?,
+                int6: streaming("marlin_streaming_w6", 3328)?,
+                int8: streaming("marlin_streaming_w8", 3264)?,
+                bf16: streaming("marlin_streaming_w16", 4096)?,
             },
             tiled_gemm: ByDtype {
                 int2: None,
@@ -159,15 +163,18 @@ impl Functions {
                 Launch::simple(function, grid(TILED_ROWS))
             }
             GemmKernel::Streaming { split } => {
-                // RoPE pairs the rows of two tiles. A split of four leaves a block one tile, so two blocks must exchange
-                // their sums, and `Buffer::Exchange` has room for those of only one group.
+                let warps = split.max(MIN_STREAMING_WARPS);
+                // RoPE pairs the rows of two tiles. If a block has only one tile, two blocks must exchange their sums,
+                // and `Buffer::Exchange` has room for those of only one group.
                 let has_rope = gemm.rotations != 0;
-                let split = if has_rope && grid_rows != 1 { split.min(2) } else { split };
+                let split = if has_rope && grid_rows != 1 { split.min(warps / 2) } else { split };
                 gemm.split = split as u32;
+                let function = self.streaming_gemm.get(dtype);
                 Launch {
-                    function: self.streaming_gemm.get(dtype),
-                    grid: grid(STREAMING_WARPS / split * TILE_ROWS),
-                    threads: STREAMING_WARPS * WARP,
+                    function,
+                    grid: grid(warps / split * TILE_ROWS),
+                    threads: warps * WARP,
+                    shared_bytes: function.shared_bytes / MAX_STREAMING_WARPS * warps,
                 }
             }
         }
@@ -185,6 +192,6 @@ impl Functions {
 impl<'a> Launch<'a> {
     /// With the usual size of block.
     pub fn simple(function: &'a Function, grid: [usize; 2]) -> Self {
-        Self { function, grid, threads: THREADS }
+        Self { function, grid, threads: THREADS, shared_bytes: function.shared_bytes }
     }
 }

@@ -52,7 +52,9 @@ impl<'a> Launcher<'a> {
         rows: Rows,
         gemm: Gemm,
     ) -> Result<()> {
-        let kernel = GemmKernel::choose(family, op, self.resources.config.tile_config(op), rows.max);
+        // The router's few rows make so few tiled blocks that most SMs stay idle, unless the tokens are very many.
+        let load = if self.operation == Operation::Router { rows.max / 8 } else { rows.max };
+        let kernel = GemmKernel::choose(family, op, self.resources.config.tile_config(op), load);
         let kernel = kernel.for_dtype(matrix.dtype);
         let groups = rows.max.div_ceil(kernel.group_slots());
         self.gemm(kernel, matrix, groups, Gemm { count: rows.count, ..gemm })

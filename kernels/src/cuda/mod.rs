@@ -65,6 +65,8 @@ const DRIVER_BYTES: usize = 512 << 20;
 /// The router's kernels keep a token's logits in one warp's registers, and give each lane one of its top experts.
 const MAX_EXPERTS: usize = 128;
 const MAX_EXPERTS_PER_TOKEN: usize = 32;
+/// A norm keeps a token's residual stream in one block's registers.
+const MAX_HIDDEN: usize = 3072;
 
 pub struct CudaDevice {
     traffic: Traffic,
@@ -216,6 +218,8 @@ fn refusal(gpu: &Gpu, shape: &Shape, capacity: &Capacity, placement: Placement) 
         Some(format!(
             "the GPU's kernels route to at most {MAX_EXPERTS_PER_TOKEN} of {MAX_EXPERTS} experts; use --device cpu"
         ))
+    } else if shape.hidden > MAX_HIDDEN {
+        Some(format!("the GPU's kernels take a hidden_size of at most {MAX_HIDDEN}; use --device cpu"))
     } else if capacity.tokens > max_tokens {
         Some(format!("a step on a GPU takes at most {max_tokens} tokens; use smaller chunks"))
     } else {

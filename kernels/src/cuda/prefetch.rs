@@ -22,8 +22,8 @@ impl Ahead {
         let Some(next) = layers.get(layer + 1) else { return Self::default() };
         let sixteenths = match operation {
             Operation::Output => 0..3,
-            Operation::GateUp => 3..6,
-            Operation::Down => 6..12,
+            Operation::GateUp => 3..5,
+            Operation::Down => 5..11,
             _ => 0..0,
         };
         let sixteenth = next.qkv.bytes() / 16 / CACHE_LINE * CACHE_LINE;

@@ -53,6 +53,21 @@ fn no_kernel_spills_or_passes_the_gb10s_shared_memory() {
     }
 }
 
+/// Before CUDA 13.4, ptxas can give a copy with a cache policy a descriptor in an odd register, which nothing has written.
+/// A GPU stops at that with an illegal instruction. The simulator would not, since it runs the PTX.
+#[test]
+fn every_descriptor_is_in_an_aligned_pair_of_registers() {
+    for target in built_targets() {
+        let kernels = dump(target, "-sass");
+        let descriptors = kernels.iter().flat_map(|(name, listing)| {
+            let register = |rest: &str| rest.split_once(']').unwrap().0.parse::<u32>().unwrap();
+            listing.split("desc[UR").skip(1).map(move |rest| (name, register(rest)))
+        });
+        let (aligned, odd): (Vec<_>, Vec<_>) = descriptors.partition(|(_, register)| register % 2 == 0);
+        assert!(!aligned.is_empty() && odd.is_empty(), "on sm_{target}: {odd:?}");
+    }
+}
+
 /// The down projection reads the router's groups before it waits. The simulator would allow that without a fence.
 #[test]
 fn each_gemm_publishes_the_groups_that_it_has_waited_for() {
@@ -88,8 +103,9 @@ fn the_4_bit_streaming_loop_has_at_most_120_instructions_for_a_slab() {
         let (_, listing) =
             dump(target, "-sass").into_iter().find(|(name, _)| name == "marlin_streaming_w4").unwrap();
         let main = main_loop(&listing);
-        println!("sm_{target}: {} instructions for a slab of MXFP4", main.len());
-        assert_eq!(main.iter().filter(|text| is_mma(text)).count(), 4, "the loop takes one slab");
-        assert!(main.len() <= 120);
+        assert_eq!(main.iter().filter(|text| is_mma(text)).count(), 8, "the loop takes two slabs");
+        let for_a_slab = main.len().div_ceil(2);
+        println!("sm_{target}: {for_a_slab} instructions for a slab of MXFP4");
+        assert!(for_a_slab <= 120);
     }
 }

@@ -273,7 +273,7 @@ fn every_tile_config_gives_nearly_the_same_logprobs() {
     let text = Expected::tiny(Tiny::Odd).tokens;
     let mut device = open(&weights, room(KvDtype::Bf16), Config::of(Family::Plain));
     let expected = score(&mut device, &text, &[(0, 0..37, 37)]);
-    for (split, tiled_from) in [(1, 1000), (2, 1000), (4, 1000), (1, 0)] {
+    for (split, tiled_from) in [(1, 1000), (2, 1000), (4, 1000), (8, 1000), (1, 0)] {
         device
             .configure(Config {
                 tile_configs: [TileConfig { split, tiled_from }; 4],

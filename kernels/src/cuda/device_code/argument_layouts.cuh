@@ -89,10 +89,11 @@ OFFSET(CopyRows, to_stride, 64);
 OFFSET(CopyRows, from_bf16, 68);
 OFFSET(CopyRows, epsilon, 72);
 
-SIZE(Group, 12);
+SIZE(Group, 16);
 OFFSET(Group, expert, 0);
 OFFSET(Group, first, 4);
 OFFSET(Group, count, 8);
+OFFSET(Group, padding, 12);
 
 SIZE(Gemm, 200);
 OFFSET(Gemm, matrix, 0);

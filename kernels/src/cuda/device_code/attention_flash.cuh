@@ -146,6 +146,8 @@ INLINE float* partial_at(const Attention& args, const AttentionTask& task, u32 k
 // Merges the parts of a split task. Whichever block ends last does it, but always in the order of the parts, so the
 // bits repeat. Other SMs wrote them, so they are read from L2 and not from L1.
 INLINE void merge_parts(const Attention& args, const AttentionTask& task, u32 kv_head) {
+    // The rest of the GPU waits for this block, so it has this many parts' loads in flight together.
+    constexpr u32 MERGED_AT_ONCE = 8;
     // An item is four dimensions of one head of one token.
     ROLLED for (u32 item = threadIdx.x; item < task.tokens * GQA_GROUP * HEAD_DIM / 4; item += FLASH_THREADS) {
         u32 row = item / (HEAD_DIM / 4);
@@ -153,16 +155,26 @@ INLINE void merge_parts(const Attention& args, const AttentionTask& task, u32 kv
         float max_score = NO_SCORE;
         float total = 0;
         float4 weighted = {};
-        // Unrolling puts several parts' loads in flight together.
-        _Pragma("unroll 4") for (u32 part = 0; part < task.parts; part++) {
-            const float* partial = partial_at(args, task, kv_head, part, row);
-            float2 max_and_total = __ldcg(reinterpret_cast<const float2*>(partial + HEAD_DIM));
-            float new_max = fmaxf(max_score, max_and_total.x);
+        ROLLED for (u32 first = 0; first < task.parts; first += MERGED_AT_ONCE) {
+            float2 max_and_total[MERGED_AT_ONCE];
+            float4 values[MERGED_AT_ONCE];
+            float new_max = max_score;
+            UNROLL for (u32 index = 0; index < MERGED_AT_ONCE; index++) {
+                const float* partial = partial_at(args, task, kv_head, first + index, row);
+                bool exists = first + index < task.parts;
+                max_and_total[index] = exists ? __ldcg(reinterpret_cast<const float2*>(partial + HEAD_DIM)) : float2{NO_SCORE, 0};
+                values[index] = exists ? __ldcg(reinterpret_cast<const float4*>(partial + dimension)) : float4{};
+            }
+            UNROLL for (float2 part : max_and_total) new_max = fmaxf(new_max, part.x);
             float rescale = fast_exp2(max_score - new_max);
-            float part_scale = fast_exp2(max_and_total.x - new_max);
-            weighted = weighted * rescale + __ldcg(reinterpret_cast<const float4*>(partial + dimension)) * part_scale;
-            total = total * rescale + max_and_total.y * part_scale;
+            weighted = weighted * rescale;
+            total *= rescale;
             max_score = new_max;
+            UNROLL for (u32 index = 0; index < MERGED_AT_ONCE; index++) {
+                float part_scale = fast_exp2(max_and_total[index].x - new_max);
+                weighted = weighted + values[index] * part_scale;
+                total += max_and_total[index].y * part_scale;
+            }
         }
         u16* output = args.output + args.head_start(task.output_row + row / GQA_GROUP, kv_head * GQA_GROUP + row % GQA_GROUP);
         store(output + dimension, to_bf16x4(weighted * __fdividef(1.0f, total)));
@@ -257,8 +269,8 @@ template <u32 VALUE_BYTES> INLINE void flash_attention(const Attention& args) {
 
     // The QKV projection may still be writing to the first page, so it cannot be copied yet. But it can come into L2,
     // a cache line to a thread, and then does not wait behind the next GEMM's weights.
-    if (128 * threadIdx.x < STAGE_BYTES) {
-        prefetch(args.kv_cache.start + next_page * args.kv_cache.page_bytes + (kv_head * STAGE_BYTES + 128 * threadIdx.x));
+    if (CACHE_LINE * threadIdx.x < STAGE_BYTES) {
+        prefetch(args.kv_cache.start + next_page * args.kv_cache.page_bytes + (kv_head * STAGE_BYTES + CACHE_LINE * threadIdx.x));
     }
     wait_for_earlier_kernels();
     UNROLL for (u32 index = 0; index < STAGES - 1; index++) {

@@ -16,6 +16,9 @@ using u64 = unsigned long long;
 
 constexpr u32 WARP = 32;
 constexpr u32 ALL_LANES = ~0u;
+// L2 moves sectors, four of which make a line.
+constexpr u32 SECTOR = 32;
+constexpr u32 CACHE_LINE = 128;
 constexpr u32 HEAD_DIM = 64;
 // The query heads that share one KV head.
 constexpr u32 GQA_GROUP = 8;
@@ -26,15 +29,19 @@ extern __shared__ __align__(128) u8 dynamic_shared[];
 
 INLINE u32 lane_id() { return threadIdx.x % WARP; }
 INLINE u32 warp_id() { return threadIdx.x / WARP; }
-// The shuffle proves to the compiler that all lanes have one value, so a branch on it needs no reconvergence.
-INLINE u32 uniform_warp_id() { return __shfl_sync(ALL_LANES, warp_id(), 0); }
+// Proves to the compiler that all lanes have one value, so a branch on it needs no reconvergence.
+INLINE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+INLINE u32 uniform_warp_id() { return uniform(warp_id()); }
+// `value`, of which the compiler then knows nothing: not even that all lanes have the same. It would drop the shuffle of
+// such a value, but it cannot see through that of one which differs by lane.
+INLINE u32 opaque(u32 value) { return __shfl_sync(ALL_LANES, value ^ lane_id(), lane_id()) ^ lane_id(); }
 INLINE float infinity() { return __uint_as_float(0x7f800000); }
 
 // With a vector type such as `uint4`, each of these is one wide instruction. `address` must be aligned for `T`.
 template <typename T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <typename T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
 
-// Starts to bring one cache line of 128 bytes into L2.
+// Starts to bring one cache line into L2.
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Programmatic dependent launch (PDL), from sm_90 on.
@@ -100,6 +107,22 @@ template <u32 WARPS, typename T, typename Combine> INLINE T block_reduce(T value
     // This barrier keeps the next call from overwriting what a slower warp has yet to read.
     __syncthreads();
     return warp_reduce<WARPS>(value, combine);
+}
+
+// The sum of `value` over the threads before this one, in a block of `WARPS` warps.
+template <u32 WARPS> INLINE u64 block_exclusive_sum(u64 value) {
+    __shared__ u64 of_warp[WARPS];
+    u64 sum = value;
+    UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) {
+        u64 earlier = __shfl_up_sync(ALL_LANES, sum, distance);
+        if (lane_id() >= distance) sum += earlier;
+    }
+    if (lane_id() == WARP - 1) of_warp[warp_id()] = sum;
+    __syncthreads();
+    UNROLL for (u32 warp = 0; warp + 1 < WARPS; warp++) sum += warp < warp_id() ? of_warp[warp] : 0;
+    // This barrier keeps the next call from overwriting what a slower warp has yet to read.
+    __syncthreads();
+    return sum - value;
 }
 
 // True in the last of `blocks` blocks to call it, which then sees all that the others wrote before their calls.

@@ -1,4 +1,4 @@
-// What every GEMM kernel is given, how a block finds its work, and the epilogues. Only the main loops differ by family.
+// What every GEMM kernel is given, and how a block finds its work. The epilogues are in gemm_epilogues.cuh.
 //
 // "Row" and "column" mean those of the weight matrix, so a row is an output feature. The other dimension is the slot:
 // a token of the batch in a dense GEMM, and a token at one of its experts in the experts' grouped GEMM.
@@ -7,14 +7,19 @@
 #include "layout.cuh"
 
 // Consecutive slots that meet the same weights, and that are few enough for one block.
-struct Group {
+struct __align__(16) Group {
     u32 expert;
     u32 first;
     u32 count;
+    // This makes a group one load.
+    u32 padding;
 };
 
 // What a block computes: its group's slots, times one run of the matrix's rows.
-struct BlockWork : Group {
+struct BlockWork {
+    u32 expert;
+    u32 first;
+    u32 count;
     u32 row_block;
 };
 
@@ -42,7 +47,7 @@ struct Gemm {
     Activations input;
     Activations output;
     // The token of `input` that each slot takes, which gathers an expert's tokens without a copy. If this is null,
-    // slot and token are the same.
+    // slot and token are the same. It comes from the host, or with pending groups, so it may be read as early as a weight.
     const u32* sources;
     // Null for a dense GEMM, whose slots are cut into groups in order.
     const Group* groups;
@@ -87,7 +92,7 @@ struct Gemm {
         u32 band_groups = min(BAND_GROUPS, gridDim.y - band_start);
         u32 index_in_band = (blockIdx.y - band_start) * gridDim.x + blockIdx.x;
         u32 first = (band_start + index_in_band % band_groups) * max_slots;
-        return {{0, first, first < total ? min(max_slots, total - first) : 0}, index_in_band / band_groups};
+        return {0, first, first < total ? min(max_slots, total - first) : 0, index_in_band / band_groups};
     }
 
     // Calls `multiply` with each of this block's groups, of which it may have none.
@@ -98,22 +103,27 @@ struct Gemm {
     template <typename Multiply> INLINE void for_own_groups(u32 max_slots, Multiply multiply) const {
         if (groups_pending) {
             wait_for_earlier_kernels();
-            // The down projection reads the same groups before it waits.
-            publish_to_next_kernel();
+            // The down projection reads the same groups before it waits. It starts only after every block of this
+            // kernel has, so one block's fence is enough, and the others need not hold up their first weights for it.
+            if (blockIdx.x == 0 && blockIdx.y == 0) publish_to_next_kernel();
         }
-        // These loads go to L2, because this SM's L1 may still hold the groups of an earlier layer.
-        u32 total = __ldcg(count);
+        // Every warp of the grid reads these same bytes, and would queue for them in L2. But until this kernel has
+        // waited, its SM's L1 may still hold the groups of an earlier layer.
+        auto read = [&](const auto* address) { return groups && !groups_pending ? __ldcg(address) : *address; };
+        auto work_of = [&](u32 index) {
+            uint4 group = read(reinterpret_cast<const uint4*>(groups + index));
+            return BlockWork{uniform(group.x), uniform(group.y), uniform(group.z), blockIdx.x};
+        };
+        u32 total = uniform(read(count));
         u32 index = groups ? total * blockIdx.y / gridDim.y : 0;
-        u32 end = groups ? total * (blockIdx.y + 1) / gridDim.y : 1;
-        ROLLED for (; index < end; index++) {
-            const Group* own = groups + index;
-            BlockWork work = groups
-                ? BlockWork{{__ldcg(&own->expert), __ldcg(&own->first), __ldcg(&own->count)}, blockIdx.x}
-                : dense_work(max_slots, total);
-            if (work.count == 0) break;
+        u32 end = groups ? total * (blockIdx.y + 1) / gridDim.y : 0;
+        BlockWork work = !groups ? dense_work(max_slots, total) : index < end ? work_of(index) : BlockWork{};
+        ROLLED while (work.count > 0) {
             multiply(work);
             // The next group's weights land in the shared memory where slower warps still read these sums.
-            if (index + 1 < end) __syncthreads();
+            __syncthreads();
+            if (++index >= end) break;
+            work = work_of(index);
         }
         // A block without a group has not waited yet.
         await_input();
@@ -141,67 +151,4 @@ struct Gemm {
     INLINE bool block_is_int8(u32 block_rows) const { return dense_work(0, 0).row_block * block_rows >= int8_from; }
 
     INLINE u32 first_tile_of(u32 expert) const { return expert * (rows / TILE_ROWS); }
-
-    // The biases of four rows. Those of the padding are zero.
-    INLINE float4 bias_at(u32 expert, u32 row) const {
-        if (!bias) return {};
-        const u16* own = bias + u64(expert) * bias_rows + row;
-        if (row + 4 <= bias_rows) return from_bf16x4(load<uint2>(own));
-        auto one = [&](u32 index) { return row + index < bias_rows ? low_bf16(own[index]) : 0.0f; };
-        return {one(0), one(1), one(2), one(3)};
-    }
-
-    INLINE float swiglu(float gate, float up) const {
-        constexpr float ALPHA = 1.702f;
-        // Unlike fminf, these comparisons keep a NaN.
-        gate = gate > swiglu_limit ? swiglu_limit : gate;
-        up = fabsf(up) > swiglu_limit ? copysignf(swiglu_limit, up) : up;
-        return __fdividef(gate, 1.0f + fast_exp2(gate * (-ALPHA * LOG2_E))) * (up + 1.0f);
-    }
-
-    // `own` is four rows of a slot, with their bias. The matrix has the rows of Q, then of K, then of V.
-    template <typename Sums> INLINE void qkv_epilogue(u32 slot, u32 row, float4 own, Sums sums) const {
-        constexpr u32 HALF_HEAD = HEAD_DIM / 2;
-        constexpr float QUERY_SCALE = 0.125f;
-        u32 head = row / HEAD_DIM;
-        u32 dimension = row % HEAD_DIM;
-        u32 query_heads = kv_cache.kv_heads * GQA_GROUP;
-        bool is_value = head >= query_heads + kv_cache.kv_heads;
-        if (!is_value) {
-            // RoPE rotates each dimension with the one that is half a head away.
-            const float* rotation = rotations + slot * HEAD_DIM + dimension % HALF_HEAD;
-            float4 cos = load<float4>(rotation);
-            float4 sin = load<float4>(rotation + HALF_HEAD);
-            float4 partner = sums(row ^ HALF_HEAD) + bias_at(0, row ^ HALF_HEAD);
-            float4 turned = partner * sin * (dimension < HALF_HEAD ? -1.0f : 1.0f);
-            own = {fmaf(own.x, cos.x, turned.x), fmaf(own.y, cos.y, turned.y),
-                   fmaf(own.z, cos.z, turned.z), fmaf(own.w, cos.w, turned.w)};
-        }
-        if (head < query_heads) {
-            store(output.values + 2 * (u64(slot) * query_heads * HEAD_DIM + row), to_bf16x4(own * QUERY_SCALE));
-            return;
-        }
-        uint2 place = kv_places[slot];
-        u32 kv_head = head - query_heads - (is_value ? kv_cache.kv_heads : 0);
-        kv_cache.write(kv_cache.at(place.x, kv_head, is_value ? VALUES : KEYS, place.y, dimension), own);
-    }
-
-    // The epilogue of four rows of a slot. `sums(row)` gives them, and for QKV also the four half a head away.
-    // For MXFP8 output, 16 neighbouring lanes must call this together for 64 consecutive rows, which share a scale.
-    template <typename Sums> INLINE void run_epilogue(u32 slot, u32 row, float4 own_bias, Sums sums) const {
-        float4 own = sums(row) + own_bias;
-        u64 index = u64(slot) * rows + row;
-        if (epilogue == STORE) {
-            store(output.values + 4 * index, own);
-        } else if (epilogue == ACCUMULATE) {
-            store(output.values + 4 * index, load<float4>(output.values + 4 * index) + own);
-        } else if (epilogue == QKV) {
-            qkv_epilogue(slot, row, own, sums);
-        } else if (epilogue == SWIGLU) {
-            output.write<2>(index / 2, {swiglu(own.x, own.y), swiglu(own.z, own.w)});
-        } else {
-            u32 assignment = assignments[slot];
-            store(output.values + 2 * (u64(assignment) * rows + row), to_bf16x4(own * routing_weights[assignment]));
-        }
-    }
 };

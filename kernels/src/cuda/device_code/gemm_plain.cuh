@@ -3,7 +3,7 @@
 //
 // A block takes 64 rows and 8 slots, and a thread takes a quarter of one row's columns.
 #pragma once
-#include "gemm.cuh"
+#include "gemm_epilogues.cuh"
 
 constexpr u32 PLAIN_ROWS = 64;
 constexpr u32 PLAIN_SLOTS = 8;
@@ -40,7 +40,7 @@ INLINE void plain_group(const Gemm& gemm, BlockWork work) {
     u32 slot = threadIdx.x / (PLAIN_ROWS / 4);
     u32 first_of_four = first_row + threadIdx.x % (PLAIN_ROWS / 4) * 4;
     if (slot >= work.count) return;
-    gemm.run_epilogue(work.first + slot, first_of_four, gemm.bias_at(work.expert, first_of_four), [&](u32 row) {
+    run_epilogue(gemm, work.expert, work.first + slot, first_of_four, [&](u32 row) {
         float4 sum = {};
         for (u32 part = 0; part < PLAIN_PARTS; part++) sum = sum + load<float4>(&partial[part][slot][row - first_row]);
         return sum;

@@ -2,11 +2,12 @@
 //
 // Each warp streams a run of one tile's slabs through a ring of cp.async stages of its own, so the main loop has no
 // block barrier. Blocks are small and many, which lets the GPU balance them and start the next kernel's in the gaps.
+// A block has four warps, or eight if so many share a tile.
 #pragma once
-#include "gemm.cuh"
+#include "gemm_epilogues.cuh"
+#include "slab_ring.cuh"
 #include "tile_reader.cuh"
 
-constexpr u32 STREAMING_WARPS = 4;
 // An mma takes eight slots, so a block's slots are two halves.
 constexpr u32 STREAMING_SLOTS = 16;
 // The floats from one slot's sums to the next in shared memory. The padding spreads the slots over the banks.
@@ -46,109 +47,122 @@ template <u32 RING_BYTES> INLINE void streaming_epilogue(const Gemm& gemm, Block
         tiles = 2;
     }
 
-    ROLLED for (u32 item = threadIdx.x; item < (work.count + 7) / 8 * tiles * WARP; item += STREAMING_WARPS * WARP) {
+    ROLLED for (u32 item = threadIdx.x; item < (work.count + 7) / 8 * tiles * WARP; item += blockDim.x) {
         u32 slot = slot_of(item);
         if (slot >= work.count) continue;
         // Another SM wrote half of the exchanged sums, so they are read from L2 and not from L1.
-        gemm.run_epilogue(work.first + slot, row_of(item), gemm.bias_at(work.expert, row_of(item)),
-                          [&](u32 row) { return exchanges ? __ldcg(exchanged(slot, row)) : own_sums(slot, row); });
+        run_epilogue(gemm, work.expert, work.first + slot, row_of(item),
+                     [&](u32 row) { return exchanges ? __ldcg(exchanged(slot, row)) : own_sums(slot, row); });
     }
 }
 
-// A warp's share of a block's work: a run of one tile's slabs, which it multiplies by all the slots.
-template <WeightDtype DTYPE, u32 RING_BYTES> struct SlabStream {
-    using Weights = Slab<DTYPE>;
-    static constexpr u32 STAGES = RING_BYTES / Weights::BYTES;
+// The B operands of the next slabs, for at most `HALVES` times eight slots.
+//
+// The activations are few and every block reads them, so they come through L1, straight into registers. They are loaded
+// as far ahead as those allow: under the weights' traffic, a load takes longer than a slab's arithmetic.
+template <u32 HALVES> struct ActivationQueue {
+    static constexpr u32 DEPTH = 2 / HALVES;
 
-    const Gemm& gemm;
-    BlockWork work;
-    u8* ring;
-    u32 first_slab;
-    u32 slabs;
-    const u8* next_weights;
+    // Indexed [place][half][block]. Lanes past the last slot keep their zeros.
+    uint4 operands[DEPTH][HALVES][2] = {};
+    const u8* inputs[HALVES];
+    bool has_slot[HALVES];
 
-    INLINE void fetch(u32 slab, u8* stage) {
-        Weights::fetch(stage, next_weights, slab < slabs, CachePolicy::of(gemm.evict_first));
-        next_weights += Weights::BYTES;
-        commit_copies();
-    }
-
-    // The main loop, for at most `HALVES` times eight slots.
-    template <u32 HALVES, typename Reader> INLINE void multiply(Reader reader, bool has_second_half, float4 (&sums)[2]) {
-        // The activations are few and every block reads them, so they come through L1, straight into the B operands.
-        const u8* inputs[HALVES];
+    INLINE ActivationQueue(const Gemm& gemm, u32 slot_count, const u32 (&tokens)[2], u32 first_slab, int slabs) {
         UNROLL for (u32 half = 0; half < HALVES; half++) {
-            u32 slot = min(8 * half + lane_group(), work.count - 1);
-            u64 token_start = u64(gemm.source(work.first + slot)) * gemm.columns;
-            inputs[half] = gemm.input.values + 2 * (token_start + first_slab * SLAB_COLUMNS + 8 * lane_in_group());
+            u64 start = u64(tokens[half]) * gemm.columns + first_slab * SLAB_COLUMNS + 8 * lane_in_group();
+            inputs[half] = gemm.input.values + 2 * start;
+            has_slot[half] = half + 1 < HALVES || 8 * half + lane_group() < slot_count;
         }
-        // Indexed [half][block]. Lanes past the last slot keep their zeros.
-        uint4 activations[HALVES][2] = {};
-        u32 stage = 0;
-        ROLLED for (u32 slab = 0; slab < slabs; slab++) {
-            // These loads come first, so that their latency passes during the wait for the weights.
-            UNROLL for (u32 half = 0; half < HALVES; half++) {
-                UNROLL for (u32 block = 0; block < 2; block++) {
-                    if (8 * half + lane_group() < work.count) activations[half][block] = load<uint4>(inputs[half] + 64 * block);
-                }
-                inputs[half] += 2 * SLAB_COLUMNS;
-            }
-            reader.begin_slab(first_slab + slab);
-            await_copies<STAGES - 1>();
-            __syncwarp();
-            BlockWeights weights[2] = {reader.dequantise(ring + stage, 0), reader.dequantise(ring + stage, 1)};
-            // Once every lane has the slab in registers, its stage is refilled. So all stages are in flight during the mma.
-            __syncwarp();
-            fetch(slab + STAGES, ring + stage);
-            stage = stage == (STAGES - 1) * Weights::BYTES ? 0 : stage + Weights::BYTES;
-            UNROLL for (u32 half = 0; half < HALVES; half++) {
-                if (half == 1 && !has_second_half) break;
-                UNROLL for (u32 block = 0; block < 2; block++) weights[block].multiply(sums[half], activations[half][block]);
-            }
-        }
-        UNROLL for (u32 half = 0; half < HALVES; half++) sums[half] = sums[half] * Reader::SUMS_FACTOR;
+        UNROLL for (u32 place = 0; place < DEPTH; place++) fill(place, slabs > int(place));
     }
 
-    // Leaves the sums at the start of the ring.
-    INLINE void run(const Matrix& matrix, u32 tile) {
-        // The weights depend on no kernel. Filling the ring before the wait keeps the memory busy while the last one ends.
-        next_weights = matrix.slab(tile, first_slab) + Weights::lane_offset();
-        UNROLL for (u32 stage = 0; stage < STAGES; stage++) fetch(stage, ring + stage * Weights::BYTES);
-        TileReader<DTYPE> reader;
-        reader.open(matrix, tile);
-        gemm.await_input();
+    // Places are filled in turn.
+    INLINE void fill(u32 place, bool has_slab) {
+        UNROLL for (u32 half = 0; half < HALVES; half++) {
+            UNROLL for (u32 block = 0; block < 2; block++) {
+                const u8* own = inputs[half] + 2 * SLAB_COLUMNS * place + 64 * block;
+                if (has_slab && has_slot[half]) operands[place][half][block] = load<uint4>(own);
+            }
+            if (place + 1 == DEPTH) inputs[half] += 2 * SLAB_COLUMNS * DEPTH;
+        }
+    }
 
-        // The vote proves to the compiler that all lanes agree.
-        bool has_second_half = __any_sync(ALL_LANES, work.count > 8);
-        float4 sums[2] = {};
-        // MXFP4 is most of a step's bytes and has many weights in each. On a GPU with fast memory its instructions are the
-        // limit, so its common cases have loops of their own.
-        if constexpr (DTYPE != MXFP4) multiply<2>(reader, has_second_half, sums);
-        else if (!FoldingReader::can_read(reader)) multiply<2>(reader, has_second_half, sums);
-        else if (has_second_half) multiply<2>(FoldingReader(reader), true, sums);
-        else multiply<1>(FoldingReader(reader), false, sums);
-
-        static_assert(4 * STREAMING_SLOTS * SUMS_STRIDE <= RING_BYTES);
-        store_sums(reinterpret_cast<float*>(ring), SUMS_STRIDE, sums[0]);
-        if (has_second_half) store_sums(reinterpret_cast<float*>(ring) + 8 * SUMS_STRIDE, SUMS_STRIDE, sums[1]);
+    // Multiplies a slab, whose number in the run has this parity, and loads a later one in its place.
+    INLINE void multiply(float4 (&sums)[HALVES], const BlockWeights (&weights)[2], u32 parity, int later_slabs) {
+        UNROLL for (u32 half = 0; half < HALVES; half++) {
+            UNROLL for (u32 block = 0; block < 2; block++) weights[block].multiply(sums[half], operands[parity % DEPTH][half][block]);
+        }
+        fill(parity % DEPTH, later_slabs >= int(DEPTH));
     }
 };
+
+// The main loop: a warp multiplies the `slabs` of a tile that come before `end` by all the slots.
+template <u32 HALVES, typename Ring, typename Reader>
+INLINE void multiply_run(const Matrix& matrix, u32 tile, u32 end, int slabs, Ring& ring, Reader reader,
+                         ActivationQueue<HALVES>& activations, float* results) {
+    float4 sums[HALVES] = {};
+    ROLLED while (slabs > 0) {
+        UNROLL for (u32 parity = 0; parity < 2; parity++) {
+            if (parity == 1 && slabs == 0) break;
+            reader.begin_slab(matrix, tile, end - slabs);
+            slabs--;
+            auto slab = ring.front(parity);
+            BlockWeights weights[2] = {reader.dequantise(slab, 0), reader.dequantise(slab, 1)};
+            ring.pop(parity, slabs);
+            activations.multiply(sums, weights, parity, slabs);
+        }
+    }
+    // The sums take the place of a slab that other lanes may still be reading.
+    __syncwarp();
+    UNROLL for (u32 half = 0; half < HALVES; half++) {
+        store_sums(results + 8 * half * SUMS_STRIDE, SUMS_STRIDE, sums[half] * Reader::SUMS_FACTOR);
+    }
+}
+
+// A warp's share of a block's work. It leaves its sums at the start of its ring.
+template <WeightDtype DTYPE, u32 RING_BYTES>
+INLINE void stream_run(const Gemm& gemm, const Matrix& matrix, BlockWork work, u32 tile, u32 first_slab, u32 slabs, u8* own_shared) {
+    static_assert(4 * STREAMING_SLOTS * SUMS_STRIDE <= RING_BYTES);
+    // None of this depends on a running kernel. Filling the ring before the wait keeps the memory busy while that ends.
+    u32 tokens[2];
+    UNROLL for (u32 half = 0; half < 2; half++) tokens[half] = gemm.source(work.first + min(8 * half + lane_group(), work.count - 1));
+    SlabRing<DTYPE, RING_BYTES> ring(own_shared, matrix.slab(tile, first_slab), slabs, CachePolicy::of(gemm.evict_first));
+    TileReader<DTYPE> reader;
+    reader.open(matrix, tile);
+    gemm.await_input();
+
+    auto multiply = [&](auto activations) {
+        auto with = [&](auto reader) {
+            multiply_run(matrix, tile, first_slab + slabs, slabs, ring, reader, activations, reinterpret_cast<float*>(own_shared));
+        };
+        // MXFP4 is most of a step's bytes and has many weights in each, so its common case has a loop of its own.
+        if constexpr (DTYPE != MXFP4) with(reader);
+        else if (FoldingReader::can_read(reader)) with(FoldingReader(reader));
+        else with(reader);
+    };
+    if (work.count > 8) multiply(ActivationQueue<2>(gemm, work.count, tokens, first_slab, slabs));
+    else multiply(ActivationQueue<1>(gemm, work.count, tokens, first_slab, slabs));
+}
 
 // A block asks for no weights from here until the next block in its place has started, or even the next kernel but one.
 // Blocks that started together get here together, so each leaves the memory its share of a later matrix to work on.
 INLINE void prefetch_ahead(const Gemm& gemm) {
-    u32 stride = 128 * STREAMING_WARPS * WARP;
+    u32 stride = CACHE_LINE * blockDim.x;
     u32 share = gemm.ahead_block_bytes;
     const u8* own = gemm.ahead + (blockIdx.y * gridDim.x + blockIdx.x) * share;
-    ROLLED for (u32 at = 128 * threadIdx.x; at < share; at += stride) prefetch(own + at);
+    ROLLED for (u32 at = CACHE_LINE * threadIdx.x; at < share; at += stride) prefetch(own + at);
 }
+
+// The split is a power of two, so shifts take the place of divisions, for which the GPU has no instruction.
+INLINE u32 split_bits_of(const Gemm& gemm) { return __popc(gemm.split - 1); }
+INLINE u32 block_tiles(const Gemm& gemm) { return blockDim.x / WARP >> split_bits_of(gemm); }
 
 template <WeightDtype DTYPE, u32 RING_BYTES>
 INLINE void stream_group(const Gemm& gemm, const Matrix& matrix, BlockWork work) {
-    // This warp's tile, and its run of that tile's slabs. The split is 1, 2 or 4, so half of it is its logarithm, and
-    // shifts take the place of divisions, for which the GPU has no instruction.
-    u32 split_bits = gemm.split / 2;
-    u32 tiles = STREAMING_WARPS >> split_bits;
+    // This warp's tile, and its run of that tile's slabs.
+    u32 split_bits = split_bits_of(gemm);
+    u32 tiles = block_tiles(gemm);
     u32 first_place = work.row_block * tiles;
     u32 warp = uniform_warp_id();
     u32 tile = gemm.first_tile_of(work.expert) + tile_at(first_place + (warp >> split_bits));
@@ -162,33 +176,33 @@ INLINE void stream_group(const Gemm& gemm, const Matrix& matrix, BlockWork work)
     if (gemm.bias && part == 0 && lane_id() == 0) {
         prefetch(gemm.bias + u64(work.expert) * gemm.bias_rows + (tile - gemm.first_tile_of(work.expert)) * TILE_ROWS);
     }
-    SlabStream<DTYPE, RING_BYTES>{gemm, work, ring, first_slab, slabs}.run(matrix, tile);
+    stream_run<DTYPE, RING_BYTES>(gemm, matrix, work, tile, first_slab, slabs, ring);
     prefetch_ahead(gemm);
     __syncthreads();
     streaming_epilogue<RING_BYTES>(gemm, work, tiles);
 }
 
-template <WeightDtype DTYPE, u32 SHARED_BYTES> INLINE void streaming_gemm(const Gemm& gemm) {
-    constexpr u32 RING_BYTES = SHARED_BYTES / STREAMING_WARPS;
-    if (DTYPE == INT6 && gemm.block_is_int8((STREAMING_WARPS >> gemm.split / 2) * TILE_ROWS)) {
+template <WeightDtype DTYPE, u32 RING_BYTES> INLINE void streaming_gemm(const Gemm& gemm) {
+    if (DTYPE == INT6 && gemm.block_is_int8(block_tiles(gemm) * TILE_ROWS)) {
         gemm.for_own_groups(STREAMING_SLOTS, [&](BlockWork work) { stream_group<INT8, RING_BYTES>(gemm, gemm.int8_weights(), work); });
     } else {
         gemm.for_own_groups(STREAMING_SLOTS, [&](BlockWork work) { stream_group<DTYPE, RING_BYTES>(gemm, gemm.weights(DTYPE), work); });
     }
 }
 
-// Only a GPU with as few SMs as a GB10 needs seven blocks on each, and the code for the others needs more registers.
+// With 72 registers, seven blocks of four warps fit on an SM. Only a GPU with as few SMs as a GB10 needs so many, and the
+// code for the others needs more registers.
 #if __CUDA_ARCH__ / 100 == 12
-#define STREAMING_KERNEL KERNEL(STREAMING_WARPS * WARP, 7)
+#define STREAMING_KERNEL extern "C" __global__ void __maxnreg__(72)
 #else
-#define STREAMING_KERNEL KERNEL(STREAMING_WARPS * WARP, 6)
+#define STREAMING_KERNEL extern "C" __global__ void __maxnreg__(80)
 #endif
 
-// The numbers are each kernel's shared memory, which functions.rs has too. A ring has as many stages as let seven blocks
-// fit on an SM. A GB10's 48 SMs then hold all 320 tiles of the QKV projection at once, so no second wave runs half empty.
-// In BF16 even two stages leave room for only five blocks.
-STREAMING_KERNEL marlin_streaming_w2(const Gemm gemm) { streaming_gemm<INT2, 12800>(gemm); }
-STREAMING_KERNEL marlin_streaming_w4(const Gemm gemm) { streaming_gemm<MXFP4, 12672>(gemm); }
-STREAMING_KERNEL marlin_streaming_w6(const Gemm gemm) { streaming_gemm<INT6, 13312>(gemm); }
-STREAMING_KERNEL marlin_streaming_w8(const Gemm gemm) { streaming_gemm<INT8, 13056>(gemm); }
-STREAMING_KERNEL marlin_streaming_w16(const Gemm gemm) { streaming_gemm<BF16, 16384>(gemm); }
+// The numbers are the bytes of each warp's ring, which functions.rs has too. A ring has as many stages as let those seven
+// blocks fit on a GB10's SM. Its 48 SMs then hold all 320 tiles of the QKV projection at once, so no second wave runs half
+// empty. In BF16 even two stages leave room for only five blocks.
+STREAMING_KERNEL marlin_streaming_w2(const Gemm gemm) { streaming_gemm<INT2, 3200>(gemm); }
+STREAMING_KERNEL marlin_streaming_w4(const Gemm gemm) { streaming_gemm<MXFP4, 3264>(gemm); }
+STREAMING_KERNEL marlin_streaming_w6(const Gemm gemm) { streaming_gemm<INT6, 3328>(gemm); }
+STREAMING_KERNEL marlin_streaming_w8(const Gemm gemm) { streaming_gemm<INT8, 3264>(gemm); }
+STREAMING_KERNEL marlin_streaming_w16(const Gemm gemm) { streaming_gemm<BF16, 4096>(gemm); }

@@ -4,9 +4,9 @@
 // Each of its eight warps has two tiles and all the slots. So no weight is dequantised twice, and a short group spares
 // every warp the same work, in steps of 16 slots. The sums take 128 registers a thread, so an SM holds one block.
 //
-// A core is the part that differs by family: the layout of a stage's activations, and the mma over one slab.
+// A core is the part that differs by family: the layout of a stage's activations, and the operands of its mma.
 #pragma once
-#include "gemm.cuh"
+#include "gemm_epilogues.cuh"
 #include "tile_reader.cuh"
 
 constexpr u32 TILED_THREADS = 256;
@@ -33,28 +33,18 @@ template <WeightDtype WEIGHT_DTYPE> struct DequantisingCore {
     // different banks.
     static INLINE u32 swizzled(u32 slot, u32 offset) { return slot * SLOT_BYTES + (offset ^ slot % 2 * 64); }
 
-    static INLINE void multiply(TileSums& sums, const TileReader<DTYPE>* readers, const u8* slabs, const u8* activations,
-                                u32 slot_count) {
-        // Indexed [block][tile]. They stay in registers while all the slots pass.
-        BlockWeights weights[2][WARP_TILES];
-        UNROLL for (u32 i = 0; i < 2 * WARP_TILES; i++) {
-            u32 block = i / 2;
-            u32 tile = i % 2;
-            weights[block][tile] = readers[tile].dequantise(slabs + tile * Weights::BYTES, block);
-        }
-        UNROLL for (u32 first = 0; first < TILED_SLOTS; first += SLOT_STEP) {
-            if (first >= slot_count) break;
-            UNROLL for (u32 block = 0; block < 2; block++) {
-                const u8* own = activations + swizzled(lane_group(), 64 * block + CHUNK * lane_in_group());
-                UNROLL for (u32 slot = first; slot < first + SLOT_STEP; slot += 8) {
-                    // One load from shared memory feeds four mma.
-                    uint4 values = load<uint4>(own + slot * SLOT_BYTES);
-                    UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) {
-                        weights[block][tile].multiply(sums[slot / 8][tile], values);
-                    }
-                }
-            }
-        }
+    // One block of 32 columns of each of a warp's tiles. They stay in registers while all the slots pass.
+    BlockWeights weights[WARP_TILES];
+    u32 block;
+
+    INLINE DequantisingCore(const TileReader<DTYPE>* readers, const u8* slabs, u32 block) : block(block) {
+        UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) weights[tile] = readers[tile].dequantise({slabs + tile * Weights::BYTES, 0}, block);
+    }
+
+    // Takes the eight slots from `slot` on. One load from shared memory feeds four mma.
+    INLINE void multiply(TileSums& sums, const u8* activations, u32 slot) const {
+        uint4 values = load<uint4>(activations + swizzled(lane_group(), 64 * block + CHUNK * lane_in_group()) + slot * SLOT_BYTES);
+        UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) weights[tile].multiply(sums[slot / 8][tile], values);
     }
 };
 
@@ -71,38 +61,58 @@ struct BlockScaledCore {
     // Half a warp reads 32 bytes from each of four slots. Swapping the halves of the last two puts all in different banks.
     static INLINE u32 swizzled(u32 slot, u32 offset) { return slot * SLOT_BYTES + (offset ^ slot / 2 % 2 * 32); }
 
-    static INLINE void multiply(TileSums& sums, const TileReader<DTYPE>* readers, const u8* slabs, const u8* activations,
-                                u32 slot_count) {
-        // Both are indexed [block][tile].
-        uint4 weights[2][WARP_TILES];
-        u32 weight_scales[2][WARP_TILES];
-        UNROLL for (u32 i = 0; i < 2 * WARP_TILES; i++) {
-            u32 block = i / 2;
-            u32 tile = i % 2;
-            const u8* slab = slabs + tile * Weights::BYTES;
-            uint2 rows = Weights::words(slab, block, 0);
+    uint4 weights[WARP_TILES];
+    u32 weight_scales[WARP_TILES];
+    u32 block;
+
+    INLINE BlockScaledCore(const TileReader<DTYPE>* readers, const u8* slabs, u32 block) : block(block) {
+        UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) {
+            Weights slab = {slabs + tile * Weights::BYTES, 0};
+            uint2 rows = slab.words(block, 0);
             // The mma wants each nibble in the middle of a byte: first the low nibbles, then the high ones.
             constexpr u32 CODES = 0x3c3c3c3c;
-            weights[block][tile] = {rows.x << 2 & CODES, rows.y << 2 & CODES, rows.x >> 2 & CODES, rows.y >> 2 & CODES};
-            weight_scales[block][tile] = readers[tile].scales(slab, block) >> 16 * (lane_id() % 2);
+            weights[tile] = {rows.x << 2 & CODES, rows.y << 2 & CODES, rows.x >> 2 & CODES, rows.y >> 2 & CODES};
+            weight_scales[tile] = readers[tile].scales(slab, block) >> 16 * (lane_id() % 2);
         }
-        const u8* all_scales = activations + TILED_SLOTS * SLOT_BYTES + SCALE_BYTES * lane_group();
-        UNROLL for (u32 first = 0; first < TILED_SLOTS; first += SLOT_STEP) {
-            if (first >= slot_count) break;
-            UNROLL for (u32 block = 0; block < 2; block++) {
-                const u8* own = activations + swizzled(lane_group(), 32 * block + 8 * lane_in_group());
-                UNROLL for (u32 slot = first; slot < first + SLOT_STEP; slot += 8) {
-                    uint2 values = load<uint2>(own + slot * SLOT_BYTES);
-                    u32 scale = load<u32>(all_scales + slot * SCALE_BYTES) >> 16 * block;
-                    UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) {
-                        mma_block_scaled(sums[slot / 8][tile], weights[block][tile], weight_scales[block][tile], values, scale);
-                    }
-                }
-            }
+    }
+
+    INLINE void multiply(TileSums& sums, const u8* activations, u32 slot) const {
+        uint2 values = load<uint2>(activations + swizzled(lane_group(), 32 * block + 8 * lane_in_group()) + slot * SLOT_BYTES);
+        u32 scale = load<u32>(activations + TILED_SLOTS * SLOT_BYTES + SCALE_BYTES * (slot + lane_group())) >> 16 * block;
+        UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) {
+            mma_block_scaled(sums[slot / 8][tile], weights[tile], weight_scales[tile], values, scale);
         }
     }
 };
 #endif
+
+// Tells the compiler whether a group has all the slots that a block can take.
+template <bool IS_FULL> struct IsFull {};
+
+// A warp multiplies one slab of its tiles by the slots, and calls `fetch` to start the copies of a later slab.
+template <typename Core, bool IS_FULL, typename Fetch>
+INLINE void multiply_slab(IsFull<IS_FULL>, TileSums& sums, const TileReader<Core::DTYPE>* readers, const u8* slabs,
+                          const u8* activations, u32 slot_count, Fetch fetch) {
+    Core first(readers, slabs, 0);
+    if constexpr (IS_FULL) {
+        // A barrier starts all warps together, so the tensor cores idle through whatever comes before the first mma.
+        // Without a branch, the compiler can spread the second block's dequantising and the copies among the mma.
+        UNROLL for (u32 slot = 0; slot < TILED_SLOTS; slot += 8) {
+            first.multiply(sums, activations, slot);
+            if (slot + 8 == TILED_SLOTS / 2) fetch();
+        }
+        Core second(readers, slabs, 1);
+        UNROLL for (u32 slot = 0; slot < TILED_SLOTS; slot += 8) second.multiply(sums, activations, slot);
+    } else {
+        fetch();
+        Core second(readers, slabs, 1);
+        UNROLL for (u32 step = 0; step < TILED_SLOTS; step += SLOT_STEP) {
+            if (step > 0 && step >= slot_count) break;
+            UNROLL for (u32 slot = step; slot < step + SLOT_STEP; slot += 8) first.multiply(sums, activations, slot);
+            UNROLL for (u32 slot = step; slot < step + SLOT_STEP; slot += 8) second.multiply(sums, activations, slot);
+        }
+    }
+}
 
 // An mma leaves a slot's rows scattered over lanes and warps. They pass through shared memory, so that neighbouring
 // threads get consecutive rows and their stores coalesce. Only half the slots fit there at a time.
@@ -113,14 +123,16 @@ INLINE void tiled_epilogue(const Gemm& gemm, BlockWork work, const TileSums& sum
     // A thread takes four rows, so this many threads share a slot.
     constexpr u32 SLOT_THREADS = TILED_ROWS / 4;
     constexpr u32 SLOTS_AT_ONCE = TILED_THREADS / SLOT_THREADS;
+    // Otherwise the compiler would work out a thread's addresses before the main loop, which has no registers for them.
+    u32 thread = opaque(threadIdx.x);
     float* staged = reinterpret_cast<float*>(dynamic_shared);
     u32 first_row = work.row_block * TILED_ROWS;
-    u32 row = first_row + threadIdx.x % SLOT_THREADS * 4;
-    float4 bias = gemm.bias_at(work.expert, row);
+    u32 row = first_row + thread % SLOT_THREADS * 4;
+    RowBiases biases(gemm, work.expert, row);
 
     // No other block on this SM hides latency, so without this it would wait for memory at every slot that it adds to.
     if (gemm.epilogue == ACCUMULATE && row < gemm.rows && row % 32 == 0) {
-        ROLLED for (u32 slot = threadIdx.x / SLOT_THREADS; slot < work.count; slot += SLOTS_AT_ONCE) {
+        ROLLED for (u32 slot = thread / SLOT_THREADS; slot < work.count; slot += SLOTS_AT_ONCE) {
             prefetch(gemm.output.values + 4 * (u64(work.first + slot) * gemm.rows + row));
         }
     }
@@ -131,16 +143,27 @@ INLINE void tiled_epilogue(const Gemm& gemm, BlockWork work, const TileSums& sum
         UNROLL for (u32 slot = 0; slot < HALF; slot += 8) {
             if (first + slot >= work.count) break;
             UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) {
-                float* corner = staged + slot * STRIDE + (warp_id() * WARP_TILES + tile) * TILE_ROWS;
+                float* corner = staged + slot * STRIDE + (thread / WARP * WARP_TILES + tile) * TILE_ROWS;
                 store_sums(corner, STRIDE, sums[(first + slot) / 8][tile]);
             }
         }
         __syncthreads();
         u32 slots = row < gemm.rows ? min(HALF, work.count - first) : 0;
-        ROLLED for (u32 slot = threadIdx.x / SLOT_THREADS; slot < slots; slot += SLOTS_AT_ONCE) {
-            gemm.run_epilogue(work.first + first + slot, row, bias,
-                              [&](u32 row) { return load<float4>(staged + slot * STRIDE + row - first_row); });
-        }
+        with_epilogue(gemm, [&](auto kind) {
+            using Own = typename decltype(kind)::Type;
+            ROLLED for (u32 slot = thread / SLOT_THREADS; slot < slots; slot += 4 * SLOTS_AT_ONCE) {
+                // Four slots wait for their loads together. One that does not exist repeats the first one's.
+                auto slot_of = [&](u32 index) { return slot + index * SLOTS_AT_ONCE; };
+                auto begin = [&](u32 index) {
+                    return Own(gemm, work.first + first + (slot_of(index) < slots ? slot_of(index) : slot), row);
+                };
+                Own epilogues[] = {begin(0), begin(1), begin(2), begin(3)};
+                UNROLL for (u32 index = 0; index < 4; index++) {
+                    auto own_sums = [&](u32 row) { return load<float4>(staged + slot_of(index) * STRIDE + row - first_row); };
+                    if (slot_of(index) < slots) epilogues[index].finish(gemm, work.first + first + slot_of(index), biases, own_sums);
+                }
+            }
+        });
     }
 }
 
@@ -158,16 +181,16 @@ INLINE void multiply_group(const Gemm& gemm, const Matrix& matrix, BlockWork wor
 
     // Each warp fetches the weights of its own tiles.
     u32 slabs = gemm.columns / SLAB_COLUMNS;
-    u32 first_tile = work.row_block * (TILED_ROWS / TILE_ROWS) + warp_id() * WARP_TILES;
+    u32 first_tile = work.row_block * (TILED_ROWS / TILE_ROWS) + uniform_warp_id() * WARP_TILES;
     bool has_rows = first_tile * TILE_ROWS < gemm.rows;
     first_tile += gemm.first_tile_of(work.expert);
     // A warp's tiles are in one strip, so no plane lies between them.
     const u8* tiles = matrix.slab(first_tile, 0) + Weights::lane_offset();
     u32 own_slabs = warp_id() * WARP_TILES * Weights::BYTES;
     auto fetch_weights = [&](u32 slab, u8* stage) {
-        if (!has_rows || slab >= slabs) return;
         UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) {
-            Weights::fetch(stage + own_slabs + tile * Weights::BYTES, tiles + (tile * matrix.tile_bytes() + slab * Weights::BYTES));
+            const u8* from = tiles + (tile * matrix.tile_bytes() + slab * Weights::BYTES);
+            Weights::fetch_unshifted(stage + own_slabs + tile * Weights::BYTES, from, has_rows && slab < slabs);
         }
     };
 
@@ -185,41 +208,50 @@ INLINE void multiply_group(const Gemm& gemm, const Matrix& matrix, BlockWork wor
     u32 own_slot = threadIdx.x / SLOT_CHUNKS;
     u32 own_offset = threadIdx.x % SLOT_CHUNKS * CHUNK;
     auto start_of = [&](u32 slot) { return u64(gemm.source(work.first + min(slot, work.count - 1))) * gemm.columns; };
-    const u8* inputs[ROUNDS];
+    // These count chunks, so each takes one register where an address would take two.
+    u32 inputs[ROUNDS];
     UNROLL for (u32 round = 0; round < ROUNDS; round++) {
-        inputs[round] = gemm.input.values + start_of(round * ROUND_SLOTS + own_slot) * Core::VALUE_BYTES + own_offset;
+        inputs[round] = (start_of(round * ROUND_SLOTS + own_slot) * Core::VALUE_BYTES + own_offset) / CHUNK;
     }
     const u16* scales = Core::SCALE_BYTES ? gemm.input.scales + start_of(threadIdx.x) / 32 : nullptr;
     // This also commits the stage, with the weights that were fetched for it.
     auto fetch_activations = [&](u32 slab, u8* stage) {
-        if (slab < slabs) {
-            u8* own = stage + WEIGHT_BYTES + Core::swizzled(own_slot, own_offset);
-            UNROLL for (u32 round = 0; round < ROUNDS; round++) {
-                if (round * ROUND_SLOTS + own_slot >= padded_slots) break;
-                copy_chunk(own + round * ROUND_SLOTS * Core::SLOT_BYTES, inputs[round] + slab * Core::SLOT_BYTES);
-            }
-            if (Core::SCALE_BYTES && threadIdx.x < padded_slots) {
-                copy_word(stage + WEIGHT_BYTES + TILED_SLOTS * Core::SLOT_BYTES + 4 * threadIdx.x, scales + 2 * slab);
-            }
+        u32 wanted_slots = slab < slabs ? padded_slots : 0;
+        u8* own = stage + WEIGHT_BYTES + Core::swizzled(own_slot, own_offset);
+        UNROLL for (u32 round = 0; round < ROUNDS; round++) {
+            u32 first = round * ROUND_SLOTS;
+            const u8* from = gemm.input.values + u64(inputs[round] + slab * SLOT_CHUNKS) * CHUNK;
+            copy_chunk_if(first + own_slot < wanted_slots, own + first * Core::SLOT_BYTES, from);
+        }
+        if (Core::SCALE_BYTES && threadIdx.x < wanted_slots) {
+            copy_word(stage + WEIGHT_BYTES + TILED_SLOTS * Core::SLOT_BYTES + 4 * threadIdx.x, scales + 2 * slab);
         }
         commit_copies();
     };
     UNROLL for (u32 slab = 0; slab < STAGES - 1; slab++) fetch_activations(slab, dynamic_shared + slab * STAGE_BYTES);
 
     TileSums sums = {};
-    u8* stage = dynamic_shared;
-    u8* spent_stage = dynamic_shared + (STAGES - 1) * STAGE_BYTES;
-    ROLLED for (u32 slab = 0; slab < slabs; slab++) {
-        UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) readers[tile].begin_slab(slab);
-        // One barrier does for two: this slab has arrived for every warp, and every warp is done with the last one.
-        await_copies<STAGES - 2>();
-        __syncthreads();
-        fetch_weights(slab + STAGES - 1, spent_stage);
-        fetch_activations(slab + STAGES - 1, spent_stage);
-        if (has_rows) Core::multiply(sums, readers, stage + own_slabs, stage + WEIGHT_BYTES, work.count);
-        spent_stage = stage;
-        stage = stage + STAGE_BYTES == dynamic_shared + SHARED_BYTES ? dynamic_shared : stage + STAGE_BYTES;
-    }
+    auto main_loop = [&](auto is_full) {
+        u8* stage = dynamic_shared;
+        u8* spent_stage = dynamic_shared + (STAGES - 1) * STAGE_BYTES;
+        ROLLED for (u32 slab = 0; slab < slabs; slab++) {
+            UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) readers[tile].begin_slab(matrix, first_tile + tile, slab);
+            // One barrier does for two: this slab has arrived for every warp, and every warp is done with the last one.
+            await_copies<STAGES - 2>();
+            __syncthreads();
+            auto fetch = [&] {
+                fetch_weights(slab + STAGES - 1, spent_stage);
+                fetch_activations(slab + STAGES - 1, spent_stage);
+            };
+            if (has_rows) multiply_slab<Core>(is_full, sums, readers, stage + own_slabs, stage + WEIGHT_BYTES, work.count, fetch);
+            else fetch();
+            spent_stage = stage;
+            stage = stage + STAGE_BYTES == dynamic_shared + SHARED_BYTES ? dynamic_shared : stage + STAGE_BYTES;
+        }
+    };
+    // BF16 has no dequantising to hide.
+    if (Core::DTYPE != BF16 && padded_slots == TILED_SLOTS) main_loop(IsFull<true>());
+    else main_loop(IsFull<false>());
     UNROLL for (auto& of_slots : sums) {
         UNROLL for (float4& own : of_slots) own = own * Core::SUMS_FACTOR;
     }

@@ -72,80 +72,88 @@ INLINE void choose_experts(const Route& args, u32 token) {
     }
 }
 
-// The sum of `value` over the lanes below this one.
-INLINE u32 exclusive_prefix_sum(u32 value) {
-    u32 sum = value;
-    UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) {
-        u32 lower = __shfl_up_sync(ALL_LANES, sum, distance);
-        if (lane_id() >= distance) sum += lower;
-    }
-    return sum - value;
-}
-
-// One warp writes the groups, with a lane for each expert, 32 experts at a time. It also turns each warp's count of
-// each expert into that warp's first slot for the expert.
+// Writes the groups, with a thread for each expert. It also turns each warp's count of each expert into that warp's
+// first slot for the expert.
 INLINE void lay_out_groups(const Route& args, u32 (&counts)[NORM_WARPS][MAX_EXPERTS]) {
-    u32 slots_before = 0;
-    u32 groups_before = 0;
-    u32 active_experts = 0;
-    ROLLED for (u32 expert = lane_id(); expert - lane_id() < args.experts; expert += WARP) {
-        u32 load = 0;
-        UNROLL for (u32 warp = 0; warp < NORM_WARPS; warp++) load += counts[warp][expert];
-        u32 groups = (load + args.group_slots - 1) / args.group_slots;
-        u32 slot = slots_before + exclusive_prefix_sum(load);
-        u32 group = groups_before + exclusive_prefix_sum(groups);
-        ROLLED for (u32 done = 0; done < load; done += args.group_slots) {
-            args.groups[group++] = {expert, slot + done, min(args.group_slots, load - done)};
-        }
-        UNROLL for (u32 warp = 0; warp < NORM_WARPS; warp++) {
-            u32 count = counts[warp][expert];
-            counts[warp][expert] = slot;
-            slot += count;
-        }
-        slots_before = __shfl_sync(ALL_LANES, slot, WARP - 1);
-        groups_before = __shfl_sync(ALL_LANES, group, WARP - 1);
-        active_experts += __popc(__ballot_sync(ALL_LANES, load > 0));
+    u32 expert = threadIdx.x;
+    bool exists = expert < args.experts;
+    u32 load = 0;
+    UNROLL for (u32 warp = 0; warp < NORM_WARPS; warp++) load += exists ? counts[warp][expert] : 0;
+    u32 groups = (load + args.group_slots - 1) / args.group_slots;
+    // One scan counts the slots, the groups and the experts in use, in fields of 24 bits.
+    constexpr u32 FIELD = (1 << 24) - 1;
+    u64 before = block_exclusive_sum<NORM_WARPS>(load | u64(groups) << 24 | u64(load > 0) << 48);
+    u32 slot = before & FIELD;
+    u32 group = before >> 24 & FIELD;
+    // The last thread has no expert, so all of them come before it.
+    static_assert(MAX_EXPERTS < NORM_THREADS);
+    if (threadIdx.x == NORM_THREADS - 1) {
+        *args.group_count = group;
+        atomicAdd(args.experts_read, before >> 48);
     }
-    if (lane_id() == 0) {
-        *args.group_count = groups_before;
-        atomicAdd(args.experts_read, u64(active_experts));
+    if (load == 0) return;
+    ROLLED for (u32 done = 0; done < load; done += args.group_slots) {
+        args.groups[group++] = {expert, slot + done, min(args.group_slots, load - done), 0};
+    }
+    UNROLL for (u32 warp = 0; warp < NORM_WARPS; warp++) {
+        u32 count = counts[warp][expert];
+        counts[warp][expert] = slot;
+        slot += count;
     }
 }
 
 // One block sorts the assignments by expert, with a counting sort in which each warp has a run of them. The sort is
 // stable, so the slots do not depend on how the warps were scheduled.
 INLINE void sort_assignments(const Route& args, u32 tokens) {
+    constexpr u32 NO_EXPERT = ~0u;
     __shared__ u32 counts[NORM_WARPS][MAX_EXPERTS];
     u32* own = counts[warp_id()];
     u32 total = tokens * args.experts_per_token;
     u32 run = (total + NORM_THREADS - 1) / NORM_THREADS * WARP;
-    u32 first = warp_id() * run;
+    u32 first = uniform_warp_id() * run;
     u32 end = min(first + run, total);
+
+    // The lanes call `visit` together, with consecutive assignments and their experts. The rest of the GPU waits for
+    // this one block, so it loads several rounds at once.
+    auto for_own_assignments = [&](auto visit) {
+        constexpr u32 ROUNDS = 8;
+        ROLLED for (u32 start = first; start < end; start += ROUNDS * WARP) {
+            auto at = [&](u32 round) { return start + round * WARP + lane_id(); };
+            u32 experts[ROUNDS];
+            UNROLL for (u32 round = 0; round < ROUNDS; round++) {
+                experts[round] = at(round) < end ? __ldcg(args.top_experts + at(round)) : NO_EXPERT;
+            }
+            UNROLL for (u32 round = 0; round < ROUNDS; round++) {
+                if (start + round * WARP >= end) break;
+                visit(at(round), experts[round]);
+            }
+        }
+    };
 
     // Count.
     UNROLL for (u32 i = 0; i < LANE_EXPERTS; i++) own[i * WARP + lane_id()] = 0;
     __syncthreads();
-    for (u32 at = first + lane_id(); at < end; at += WARP) atomicAdd(own + __ldcg(args.top_experts + at), 1);
+    for_own_assignments([&](u32, u32 expert) {
+        if (expert != NO_EXPERT) atomicAdd(own + expert, 1);
+    });
     __syncthreads();
 
     // Scan.
-    if (warp_id() == 0) lay_out_groups(args, counts);
+    lay_out_groups(args, counts);
     __syncthreads();
 
     // Scatter. Lanes with the same expert take its next slots in the order of the lanes, which an atomic would not give.
-    ROLLED for (u32 start = first; start < end; start += WARP) {
-        u32 at = start + lane_id();
-        u32 expert = at < end ? __ldcg(args.top_experts + at) : ~0u;
+    for_own_assignments([&](u32 assignment, u32 expert) {
         u32 same_expert = __match_any_sync(ALL_LANES, expert);
         u32 before = __popc(same_expert & ((1u << lane_id()) - 1));
-        if (at < end) {
-            args.sources[own[expert] + before] = at / args.experts_per_token;
-            args.assignments[own[expert] + before] = at;
+        if (expert != NO_EXPERT) {
+            args.sources[own[expert] + before] = assignment / args.experts_per_token;
+            args.assignments[own[expert] + before] = assignment;
         }
         __syncwarp();
-        if (at < end && before == 0) own[expert] += __popc(same_expert);
+        if (expert != NO_EXPERT && before == 0) own[expert] += __popc(same_expert);
         __syncwarp();
-    }
+    });
 }
 
 // For logits that a GEMM has made. A warp has one token, and the block that ends last sorts.
@@ -158,40 +166,68 @@ KERNEL(NORM_THREADS, 4) route_from_logits(const Route args) {
     if (arrives_last(args.ticket, gridDim.x)) sort_assignments(args, tokens);
 }
 
+// A thread's part of a third of a tile of the router. A line is two columns of 16 experts, and four lanes read it.
+struct RouterLines {
+    static constexpr u32 BLOCK_LINES = NORM_THREADS / 4;
+    static constexpr u32 COUNT = MAX_HIDDEN / 2 / BLOCK_LINES / 3;
+
+    u32 first_line;
+    uint4 words[COUNT];
+
+    INLINE RouterLines(const u8* tile, u32 third, u32 hidden) : first_line(third * COUNT * BLOCK_LINES + threadIdx.x / 4) {
+        UNROLL for (u32 index = 0; index < COUNT; index++) {
+            u32 line = first_line + index * BLOCK_LINES;
+            words[index] = line < hidden / 2 ? load<uint4>(tile + line * LINE_BYTES + threadIdx.x % 4 * 16) : uint4{};
+        }
+    }
+
+    // The dot products of four experts. `inputs` has MAX_HIDDEN values.
+    INLINE float4 multiply(const float* inputs) const {
+        float4 sums = {};
+        UNROLL for (u32 index = 0; index < COUNT; index++) {
+            float2 input = load<float2>(inputs + 2 * (first_line + index * BLOCK_LINES));
+            auto term = [&](u32 pair) { return low_bf16(pair) * input.x + high_bf16(pair) * input.y; };
+            sums = sums + float4{term(words[index].x), term(words[index].y), term(words[index].z), term(words[index].w)};
+        }
+        return sums;
+    }
+};
+
 // The norm, the router's logits, the top experts and the sort in one launch. That suits few tokens, where three
 // launches would be mostly latency. A block has one token and one tile of 16 experts.
 KERNEL(NORM_THREADS, 2) route_fused(const Route args) {
+    __shared__ __align__(16) float inputs[MAX_HIDDEN];
     __shared__ float partial[NORM_WARPS][TILE_ROWS];
     let_next_kernel_start();
-    u32 tokens = *args.norm.row_count;
+    const Norm& norm = args.norm;
+    u32 tokens = *norm.row_count;
     u32 token = blockIdx.y;
-    u32 hidden = args.norm.hidden;
-    u32 tile_bytes = 2 * TILE_ROWS * hidden;
+    if (token >= tokens) return wait_for_earlier_kernels();
+    u32 tile_bytes = 2 * TILE_ROWS * norm.hidden;
     const u8* tile = args.router + u64(blockIdx.x) * tile_bytes;
+    u32 expert = blockIdx.x * TILE_ROWS + threadIdx.x;
+    bool has_expert = threadIdx.x < TILE_ROWS && expert < args.experts;
 
-    // The experts' weights cannot be fetched until this kernel ends, so the memory idles while it runs. To be short,
-    // it brings its own weights into L2 before it waits, a cache line to a thread.
-    for (u32 at = 128 * threadIdx.x; at < tile_bytes && token == 0; at += 128 * NORM_THREADS) {
-        prefetch(tile + at);
-        if (at < 4 * hidden) prefetch(args.norm.weights + at / 4);
-        if (at == 0) prefetch(args.bias + blockIdx.x * TILE_ROWS);
-    }
+    // The experts' weights cannot be fetched until this kernel ends, so the memory idles while it runs. To be short, it
+    // loads as much of its own weights as its registers hold before it waits, and brings the rest into L2.
+    RouterLines first(tile, 0, norm.hidden);
+    RouterLines second(tile, 1, norm.hidden);
+    RowShare weights = norm.load_share(norm.weights);
+    float bias = has_expert ? low_bf16(args.bias[expert]) : 0;
+    u32 loaded_bytes = 2 * RouterLines::COUNT * RouterLines::BLOCK_LINES * LINE_BYTES;
+    u32 own_line = loaded_bytes + CACHE_LINE * threadIdx.x;
+    if (token == 0 && own_line < tile_bytes) prefetch(tile + own_line);
     wait_for_earlier_kernels();
-    if (token >= tokens) return;
 
-    // One pass gives both the dot products and the sum of squares, since the norm's scale can be applied afterwards.
-    // A line of the tile is two columns of 16 experts, and four lanes read it. Unrolling keeps 12 lines in flight.
-    const float* residual = args.norm.residual + u64(token) * hidden;
-    float4 sums = {};
-    float squares = 0;
-    _Pragma("unroll 12") for (u32 line = threadIdx.x / 4; line < hidden / 2; line += NORM_THREADS / 4) {
-        uint4 words = load<uint4>(tile + line * LINE_BYTES + threadIdx.x % 4 * 16);
-        float2 x = load<float2>(residual + 2 * line);
-        float2 weight = load<float2>(args.norm.weights + 2 * line);
-        squares += x.x * x.x + x.y * x.y;
-        auto term = [&](u32 pair) { return low_bf16(pair) * (x.x * weight.x) + high_bf16(pair) * (x.y * weight.y); };
-        sums = sums + float4{term(words.x), term(words.y), term(words.z), term(words.w)};
-    }
+    // The norm's scale is applied to the dot products afterwards. The barriers of its sum also publish `inputs`.
+    RowShare residual = norm.load_share(norm.residual + u64(token) * norm.hidden);
+    UNROLL for (u32 quad = 0; quad < NORM_QUADS; quad++) store(inputs + norm.column_of(quad), residual.quads[quad] * weights.quads[quad]);
+    float inverse_rms = norm.inverse_rms(residual);
+    if (blockIdx.x == 0) norm.write_normed(token, residual, inverse_rms, weights);
+    float4 sums = first.multiply(inputs);
+    RouterLines third(tile, 2, norm.hidden);
+    sums = sums + second.multiply(inputs);
+    sums = sums + third.multiply(inputs);
 
     // The sums are reduced over the lanes that have the same four experts, and then over the warps.
     float own[4] = {sums.x, sums.y, sums.z, sums.w};
@@ -199,15 +235,12 @@ KERNEL(NORM_THREADS, 2) route_fused(const Route args) {
         UNROLL for (u32 distance = 4; distance < WARP; distance *= 2) own[i] += __shfl_xor_sync(ALL_LANES, own[i], distance);
         if (lane_id() < 4) partial[warp_id()][4 * lane_id() + i] = own[i];
     }
-    // Four lanes have squared the same columns, so only one counts. The barriers in here also publish `partial`.
-    float inverse_rms = args.norm.inverse_rms(threadIdx.x % 4 == 0 ? squares : 0.0f);
-    u32 expert = blockIdx.x * TILE_ROWS + threadIdx.x;
-    if (threadIdx.x < TILE_ROWS && expert < args.experts) {
+    __syncthreads();
+    if (has_expert) {
         float sum = 0;
         UNROLL for (u32 warp = 0; warp < NORM_WARPS; warp++) sum += partial[warp][threadIdx.x];
-        args.logits[token * args.logits_stride + expert] = sum * inverse_rms + low_bf16(args.bias[expert]);
+        args.logits[token * args.logits_stride + expert] = sum * inverse_rms + bias;
     }
-    if (blockIdx.x == 0) args.norm.write_normed(token, inverse_rms);
 
     // The block that ends last has every logit, and does the rest.
     if (!arrives_last(args.ticket, gridDim.x * tokens)) return;

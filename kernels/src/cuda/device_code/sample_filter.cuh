@@ -41,20 +41,6 @@ INLINE void add_to_histogram(const Sampling& args, const SampleRequest& request,
     if (weight) atomicAdd(&state.bins[side][threadIdx.x], weight);
 }
 
-// The sum of `value` over this thread and those before it in the block.
-INLINE u64 running_sum(u64 value) {
-    __shared__ u64 of_warp[SAMPLE_WARPS];
-    UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) {
-        u64 earlier = __shfl_up_sync(ALL_LANES, value, distance);
-        if (lane_id() >= distance) value += earlier;
-    }
-    if (lane_id() == WARP - 1) of_warp[warp_id()] = value;
-    __syncthreads();
-    ROLLED for (u32 warp = 0; warp < warp_id(); warp++) value += of_warp[warp];
-    __syncthreads();
-    return value;
-}
-
 INLINE u64 total_weight(const Sampling& args, u32 side) {
     return block_reduce<SAMPLE_WARPS>(__ldcg(&args.state().bins[side][threadIdx.x]), Add());
 }
@@ -74,7 +60,7 @@ INLINE void choose_digit(const Sampling& args, const SampleRequest& request, u32
         prefix = state.prefix[side];
         wanted = state.wanted[side];
     }
-    u64 above = running_sum(weight) - weight;
+    u64 above = block_exclusive_sum<SAMPLE_WARPS>(weight);
     if (above >= wanted || above + weight < wanted) return;
     prefix = prefix * RADIX + digit;
     state.prefix[side] = prefix;
@@ -89,7 +75,7 @@ KERNEL(SAMPLE_THREADS, 4) sample_select(const Sampling args) {
     ROLLED for (u32 side = 0; side < sides_of(args); side++) add_to_histogram(args, request, side);
     if (!arrives_last(&args.state().ticket, gridDim.x)) return;
     u64 first_total = is_first_digit(args) ? total_weight(args, 0) : 0;
-    u64 last_total = is_first_digit(args) ? total_weight(args, sides_of(args) - 1) : 0;
+    u64 last_total = is_first_digit(args) && args.is_coarse() ? total_weight(args, SIDES - 1) : first_total;
     ROLLED for (u32 side = 0; side < sides_of(args); side++) {
         choose_digit(args, request, side, side == 0 ? first_total : last_total, side == 0 ? last_total : first_total);
     }

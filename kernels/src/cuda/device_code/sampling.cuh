@@ -150,8 +150,8 @@ INLINE float gumbel(u64 key, u32 token) {
     state = (state ^ state >> 30) * 0xbf58476d1ce4e5b9ull;
     state = (state ^ state >> 27) * 0x94d049bb133111ebull;
     u32 bits = (state ^ state >> 31) >> 32;
-    float uniform = fminf((float(bits) + 0.5f) * 0x1p-32f, 1.0f - 0x1p-24f);
-    return -logf(-log1pf(-uniform));
+    float fraction = fminf((float(bits) + 0.5f) * 0x1p-32f, 1.0f - 0x1p-24f);
+    return -logf(-log1pf(-fraction));
 }
 
 // Scaling the noise orders the tokens as dividing the logits would, and cannot overflow at a temperature near zero.

@@ -34,39 +34,46 @@ template <WeightDtype DTYPE> struct Slab {
     static constexpr u32 WORD_BYTES = slab_word_bytes(DTYPE);
     static constexpr u32 BYTES = slab_bytes(DTYPE);
 
-    // Half a warp reads 32 bytes from each of four runs at once. Shared memory's banks repeat every 128 bytes, so
-    // those would conflict. The XOR moves each to a different quarter of the banks, and moves no scale.
+    // Half a warp reads 32 bytes from each of four runs at once. Shared memory's banks repeat every cache line, so those
+    // would conflict. The XOR moves each to a different quarter of the banks, within its line.
     static INLINE u32 swizzled(u32 offset) {
-        u32 run = offset / (RUN_WORDS * LINE_BYTES);
-        return offset ^ (RUN_WORDS % 2 ? run / 2 % 2 : run % 4) * 32;
+        return offset ^ (RUN_WORDS % 2 ? offset / CACHE_LINE % 2 : offset / (RUN_WORDS * LINE_BYTES) % 4) * 32;
     }
 
-    // A warp's lanes take consecutive chunks of a slab, so the reads coalesce.
+    // Where the slab's stage is in shared memory, and how far into that the slab starts.
+    const u8* stage;
+    u32 shift;
+
+    // A warp's lanes take consecutive chunks of a stage, so the reads coalesce.
     static INLINE u32 lane_offset() { return lane_id() * CHUNK; }
 
-    // A warp starts to copy a slab to shared memory, if it is `wanted`. Each lane gives the slab's address plus its
-    // `lane_offset`. A `CachePolicy` may follow.
-    template <typename... Policy> static INLINE void fetch(u8* slab, const u8* from, bool wanted = true, Policy... policy) {
-        auto copy = [&](u32 further, bool is_own) {
-            copy_chunk_if(wanted && is_own, slab + swizzled(lane_offset() + further), from + further, policy...);
-        };
-        if constexpr (DTYPE == MXFP4) {
-            // A slab is 33 chunks, and every other one starts in the middle of a sector of 32 bytes. The two copies must
-            // meet at a sector's edge, or both would read that sector.
-            u32 misalignment = (u32(u64(from)) ^ lane_offset()) & CHUNK;
-            u32 from_first_sector = misalignment + lane_offset();
-            copy(0, from_first_sector < WORD_BYTES);
-            copy(CHUNK, from_first_sector >= WORD_BYTES - CHUNK);
-        } else {
-            UNROLL for (u32 further = 0; further < BYTES; further += WARP * CHUNK) copy(further, lane_offset() + further < BYTES);
+    // A warp starts to copy `bytes` to a stage, which may be none and are at most `MAX_BYTES`. Each lane gives their
+    // address plus its `lane_offset`. A `CachePolicy` may follow.
+    template <u32 MAX_BYTES, typename... Policy> static INLINE void fetch(u8* stage, const u8* from, int bytes, Policy... policy) {
+        UNROLL for (u32 further = 0; further < MAX_BYTES; further += WARP * CHUNK) {
+            bool is_wanted = int(further) < bytes - int(lane_offset());
+            copy_chunk_if(is_wanted, stage + swizzled(lane_offset() + further), from + further, policy...);
         }
     }
 
-    // One word of this lane's run, from its even row in `x` and from its odd row in `y`.
-    static INLINE uint2 words(const u8* slab, u32 block, u32 word) {
-        u32 offset = (lane_in_group() * RUN_WORDS + word) * LINE_BYTES + 8 * lane_group();
-        return load<uint2>(slab + (BLOCKS_SHARE_WORDS ? 0 : block * (WORD_BYTES / 2)) + swizzled(offset));
+    // The same for one slab, if it is `wanted`, which then has no shift.
+    static INLINE void fetch_unshifted(u8* stage, const u8* from, bool wanted) {
+        if (BYTES % SECTOR == 0) return fetch<BYTES>(stage, from, wanted ? BYTES : 0);
+        // A slab of MXFP4 is 33 chunks, and every other one starts in the middle of a sector. The two copies must meet at
+        // a sector's edge, or both would read that sector.
+        u32 from_first_sector = ((u32(u64(from)) ^ lane_offset()) & CHUNK) + lane_offset();
+        copy_chunk_if(wanted && from_first_sector < WORD_BYTES, stage + swizzled(lane_offset()), from);
+        copy_chunk_if(wanted && from_first_sector >= WORD_BYTES - CHUNK, stage + swizzled(lane_offset() + CHUNK), from + CHUNK);
     }
+
+    // One word of this lane's run, from its even row in `x` and from its odd row in `y`.
+    INLINE uint2 words(u32 block, u32 word) const {
+        u32 offset = (lane_in_group() * RUN_WORDS + word) * LINE_BYTES + 8 * lane_group();
+        return load<uint2>(stage + (BLOCKS_SHARE_WORDS ? 0 : block * (WORD_BYTES / 2)) + swizzled(shift + offset));
+    }
+
+    // Where the byte at `offset` among the scales is. The XOR moves none of them.
+    INLINE const u8* scale_at(u32 offset) const { return stage + shift + WORD_BYTES + offset; }
 
     // Eight int8 weights as four pairs of BF16. The GPU converts integers to floats at a fraction of its usual rate,
     // so this builds the float: a byte plus 128, placed in the mantissa of 32,768, reads as the byte plus 32,896.
@@ -93,12 +100,12 @@ template <WeightDtype DTYPE> struct Slab {
     }
 
     // This lane's share of one of the slab's two blocks.
-    static INLINE BlockWeights dequantise(const u8* slab, u32 block) {
+    INLINE BlockWeights dequantise(u32 block) const {
         static_assert(DTYPE != MXFP4, "its scales need a TileReader");
         if constexpr (DTYPE != BF16) {
-            u32 scales = load<u32>(slab + WORD_BYTES + 2 * (block * TILE_ROWS + 2 * lane_group()));
+            u32 scales = load<u32>(scale_at(2 * (block * TILE_ROWS + 2 * lane_group())));
             uint2 run[RUN_WORDS];
-            UNROLL for (u32 word = 0; word < RUN_WORDS; word++) run[word] = words(slab, block, word);
+            UNROLL for (u32 word = 0; word < RUN_WORDS; word++) run[word] = words(block, word);
             auto octet = [&](bool is_odd) {
                 auto word = [&](u32 index) { return is_odd ? run[index].y : run[index].x; };
                 float scale = from_f16(is_odd ? scales >> 16 : scales);
@@ -109,8 +116,8 @@ template <WeightDtype DTYPE> struct Slab {
             return BlockWeights::of_rows(octet(false), octet(true));
         } else {
             auto operand = [&](u32 word) {
-                uint2 low = words(slab, block, word);
-                uint2 high = words(slab, block, word + 1);
+                uint2 low = words(block, word);
+                uint2 high = words(block, word + 1);
                 return uint4{low.x, low.y, high.x, high.y};
             };
             return {operand(0), operand(2)};

@@ -12,22 +12,19 @@ INLINE u32 lane_group() { return lane_id() / 4; }
 INLINE u32 lane_in_group() { return lane_id() % 4; }
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+INLINE u8* shared_pointer(u32 address) { return static_cast<u8*>(__cvta_shared_to_generic(address)); }
 
 // Starts to copy a chunk from global to shared memory. The copy holds no register while it is in flight, and it
-// bypasses L1, where bytes that are read once would only evict others.
-INLINE void copy_chunk(void* to, const void* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
-// The same, but a chunk that is not `wanted` is filled with zeros and is not read.
+// bypasses L1, where bytes that are read once would only evict others. A chunk that is not `wanted` is filled with zeros
+// and is not read.
 INLINE void copy_chunk(void* to, const void* from, bool wanted) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0)
                  : "memory");
 }
 
-// The same as `if (wanted) copy_chunk(to, from)`. The compiler makes that a branch, which in a warp that may diverge
-// takes several instructions more than this predicate.
+// The same, but a chunk that is not `wanted` is left alone. The compiler would make a branch of an `if`, which in a warp
+// that may diverge takes several instructions more than this predicate.
 INLINE void copy_chunk_if(bool wanted, void* to, const void* from) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
                  ::"r"(shared_address(to)), "l"(from), "r"(u32(wanted))
@@ -46,6 +43,7 @@ struct CachePolicy {
     }
 };
 
+// `to` must be made from an `opaque` address. slab_ring.cuh says why.
 INLINE void copy_chunk_if(bool wanted, void* to, const void* from, CachePolicy policy) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3; }"
                  ::"r"(shared_address(to)), "l"(from), "r"(u32(wanted)), "l"(policy.bits)

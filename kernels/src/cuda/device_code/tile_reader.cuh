@@ -10,8 +10,8 @@ template <WeightDtype DTYPE> struct TileReader {
     static constexpr float SUMS_FACTOR = 1;
 
     INLINE void open(const Matrix&, u32) {}
-    INLINE void begin_slab(u32) {}
-    INLINE BlockWeights dequantise(const u8* slab, u32 block) const { return Slab<DTYPE>::dequantise(slab, block); }
+    INLINE void begin_slab(const Matrix&, u32, u32) {}
+    INLINE BlockWeights dequantise(Slab<DTYPE> slab, u32 block) const { return slab.dequantise(block); }
 };
 
 // The bytes of this lane's two rows, of the sixteen at `bytes`: the even row's in the low half of the result, and the
@@ -52,7 +52,6 @@ template <> struct TileReader<MXFP4> {
 
     // A row pair. In a wide tile both are `WIDE`.
     u32 bases;
-    const u8* plane;
     // A row pair, from the plane. It is read from global memory, since wide tiles are too rare to be given room in a stage.
     u32 high_nibbles;
 
@@ -60,21 +59,22 @@ template <> struct TileReader<MXFP4> {
 
     INLINE void open(const Matrix& matrix, u32 tile) {
         bases = load_row_pair(matrix.bases(tile));
-        plane = matrix.high_nibbles(tile);
         high_nibbles = 0;
     }
 
-    INLINE void begin_slab(u32 index) {
-        if (is_wide()) high_nibbles = load_row_pair(plane + index * TILE_ROWS);
+    // The tile is named again, since its plane's address would hold two registers that the main loops cannot spare.
+    INLINE void begin_slab(const Matrix& matrix, u32 tile, u32 index) {
+        if (!__any_sync(ALL_LANES, is_wide())) return;
+        high_nibbles = load_row_pair(matrix.high_nibbles(opaque(tile)) + index * TILE_ROWS);
     }
 
     // The E8M0 scales of a block, as a row pair.
-    INLINE u32 scales(const u8* slab, u32 block) const {
-        u32 offsets = nibbles_of_block(load_row_pair(slab + Slab<MXFP4>::WORD_BYTES), block);
+    INLINE u32 scales(Slab<MXFP4> slab, u32 block) const {
+        u32 offsets = nibbles_of_block(load_row_pair(slab.scale_at(0)), block);
         return offsets + (is_wide() ? nibbles_of_block(high_nibbles, block) * 16 : bases);
     }
 
-    INLINE BlockWeights dequantise(const u8* slab, u32 block) const {
+    INLINE BlockWeights dequantise(Slab<MXFP4> slab, u32 block) const {
         constexpr u32 TWO_TO_THE_127 = 0x7f007f00;
         // An E8M0 scale is the exponent field of a BF16.
         u32 factors = scales(slab, block) << 7;
@@ -82,7 +82,7 @@ template <> struct TileReader<MXFP4> {
             uint4 halved = multiply_bf16x8(tiny_bf16_of_e2m1(word, SMALL_MAGNITUDES), TWO_TO_THE_127);
             return multiply_bf16x8(halved, both_halves(factors, half));
         };
-        uint2 words = Slab<MXFP4>::words(slab, block, 0);
+        uint2 words = slab.words(block, 0);
         return BlockWeights::of_rows(octet(words.x, 0), octet(words.y, 1));
     }
 };
@@ -101,8 +101,7 @@ struct FoldingReader {
     // A row pair of BF16.
     u32 base_factors;
     // An instruction holds only one constant, and the compiler would move this one into a register before each use.
-    // It cannot see through the shuffle, so it keeps the register.
-    u32 small_magnitudes = __shfl_sync(ALL_LANES, SMALL_MAGNITUDES, lane_id());
+    u32 small_magnitudes = opaque(SMALL_MAGNITUDES);
 
     // All lanes must call this together.
     static INLINE bool can_read(const TileReader<MXFP4>& tile) {
@@ -113,17 +112,17 @@ struct FoldingReader {
     INLINE explicit FoldingReader(const TileReader<MXFP4>& tile)
         : base_factors((tile.bases + FOLDED_POWER * 0x00010001) << 7) {}
 
-    INLINE void begin_slab(u32) {}
+    INLINE void begin_slab(const Matrix&, u32, u32) {}
 
-    INLINE BlockWeights dequantise(const u8* slab, u32 block) const {
+    INLINE BlockWeights dequantise(Slab<MXFP4> slab, u32 block) const {
         // The multiplication moves either block's offsets to the exponent fields, which spares a shift.
-        u32 offsets = load_row_pair(slab + Slab<MXFP4>::WORD_BYTES) & 0x000f000f << 4 * block;
+        u32 offsets = load_row_pair(slab.scale_at(0)) & 0x000f000f << 4 * block;
         u32 factors;
         asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(factors) : "r"(offsets), "r"(128 >> 4 * block), "r"(base_factors));
         auto octet = [&](u32 word, u32 half) {
             return multiply_bf16x8(tiny_bf16_of_e2m1(word, small_magnitudes), both_halves(factors, half));
         };
-        uint2 words = Slab<MXFP4>::words(slab, block, 0);
+        uint2 words = slab.words(block, 0);
         return BlockWeights::of_rows(octet(words.x, 0), octet(words.y, 1));
     }
 };
