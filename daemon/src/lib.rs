@@ -15,6 +15,7 @@ mod quote;
 pub mod server;
 pub mod settings;
 mod shares;
+mod shell;
 mod sigbus;
 pub mod status;
 pub mod store;

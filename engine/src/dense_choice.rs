@@ -133,7 +133,7 @@ impl Choice {
 /// alike, so that a seed keeps its answer.
 fn record(checkpoint: &Checkpoint, options: &Options) -> Record {
     Record {
-        path: packed::folder(&options.cache_folder, checkpoint.folder()).join("dense.json"),
+        path: packed::folder(&options.cache_folder, checkpoint.folder()).join(packed::DENSE_VERDICT),
         key: vec![packed::FORMAT.trim_end().to_owned(), Record::key_of(checkpoint)],
     }
 }

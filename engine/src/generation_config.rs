@@ -1,24 +1,36 @@
-//! A checkpoint's `generation_config.json`, which gives the sampling of requests that name none.
+//! A checkpoint's `generation_config.json`, which gives the sampling of requests that name none. The tokenizer
+//! reads its stop tokens.
 
 use std::path::Path;
 
 use serde_json::Value;
 
 use crate::check::check_sampling;
-use crate::checkpoint::{CheckpointError, Fields, read_json};
+use crate::checkpoint::{CheckpointError, Fields, read_json_if_present};
 use crate::request::{Filter, SamplingParams};
 
-pub const FILE_NAME: &str = "generation_config.json";
+pub const FILE_NAME: &str = crate::tokenizer::GENERATION_CONFIG;
+/// Fields by which `transformers` would choose other tokens and we cannot, each with the number that turns it off.
+const UNSUPPORTED: [(&str, f64); 9] = [
+    ("num_beams", 1.0),
+    ("typical_p", 1.0),
+    ("guidance_scale", 1.0),
+    ("encoder_repetition_penalty", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("penalty_alpha", 0.0),
+    ("no_repeat_ngram_size", 0.0),
+    ("min_new_tokens", 0.0),
+];
+/// The same for lists, which are off when they are empty.
+const UNSUPPORTED_LISTS: [&str; 5] =
+    ["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"];
 
 /// `None` if the checkpoint has no such file.
 pub fn read(folder: &Path) -> Result<Option<SamplingParams>, CheckpointError> {
     let path = folder.join(FILE_NAME);
-    // A link to a file that has gone is a damaged checkpoint, and not one without the file.
-    if !path.exists() && !path.is_symlink() {
-        return Ok(None);
-    }
     let refusal = |problem| CheckpointError::new(&path, format!("{problem}; correct the file, or remove it"));
-    parse(&read_json(&path)?).map(Some).map_err(refusal)
+    read_json_if_present(&path)?.map(|config| parse(&config).map_err(refusal)).transpose()
 }
 
 /// A field that is missing or null keeps the API's own default. That includes `top_k`, which `transformers`
@@ -28,6 +40,7 @@ pub fn parse(config: &Value) -> Result<SamplingParams, String> {
         return Err("it must hold a JSON object".into());
     }
     let fields = Fields(config);
+    check_supported(fields)?;
     let number = |key: &str, default: f32| {
         let Some(value) = fields.get(key) else { return Ok(default) };
         let number = value.as_f64().map(|number| number as f32);
@@ -51,6 +64,16 @@ pub fn parse(config: &Value) -> Result<SamplingParams, String> {
     Ok(sampling)
 }
 
+fn check_supported(fields: Fields<'_>) -> Result<(), String> {
+    let is_on = |&(key, off): &(&str, f64)| fields.get(key).is_some_and(|value| value.as_f64() != Some(off));
+    let has_items = |key: &&str| fields.get(key).is_some_and(|value| *value != Value::Array(Vec::new()));
+    let found = UNSUPPORTED.into_iter().find(is_on).map(|(key, _)| key);
+    match found.or(UNSUPPORTED_LISTS.into_iter().find(has_items)) {
+        Some(key) => Err(format!("`{key}` is set, which gptoss does not support")),
+        None => Ok(()),
+    }
+}
+
 /// Files that were written for vLLM spell "all" as -1.
 fn top_k(value: &Value) -> Result<usize, String> {
     if *value == -1 {
@@ -69,7 +92,9 @@ mod tests {
     #[test]
     fn a_file_that_names_no_sampling_keeps_temperature_1_without_filters() {
         let like_gpt_oss = json!({"do_sample": true, "eos_token_id": [200_002, 199_999, 200_012]});
-        for config in [like_gpt_oss, json!({"temperature": null, "top_k": -1})] {
+        for config in
+            [like_gpt_oss, json!({"temperature": null, "top_k": -1, "num_beams": 1, "suppress_tokens": []})]
+        {
             assert_eq!(parse(&config), Ok(SamplingParams::default()), "{config}");
         }
     }
@@ -101,6 +126,8 @@ mod tests {
             ("top_k", json!(0.5)),
             ("repetition_penalty", json!(0)),
             ("do_sample", json!("yes")),
+            ("no_repeat_ngram_size", json!(3)),
+            ("stop_strings", json!("END")),
         ] {
             let problem = parse(&json!({key: value})).unwrap_err();
             assert!(problem.contains(key), "{problem}");

@@ -203,7 +203,7 @@ fn known_answers_record(checkpoint: &Checkpoint, dense: WeightDtype, options: &O
         format!("dense {}, cache {:?}", dense.name(), options.kv_dtype),
     ];
     Record {
-        path: packed::folder(&options.cache_folder, checkpoint.folder()).join("known-answers.json"),
+        path: packed::folder(&options.cache_folder, checkpoint.folder()).join(packed::KNOWN_ANSWERS_VERDICT),
         key,
     }
 }

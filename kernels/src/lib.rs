@@ -19,6 +19,7 @@ mod kv_cache;
 pub mod layout;
 pub mod number;
 pub mod profile;
+pub mod rows;
 mod sampling;
 mod shape;
 pub mod two_stage;

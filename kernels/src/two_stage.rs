@@ -13,7 +13,6 @@
 use half::slice::HalfFloatSliceExt;
 
 use crate::layout::{ROW_MULTIPLE, TILE_ROWS};
-use crate::number::{bf16_values, from_bf16, to_bf16};
 use crate::{LmHead, WeightDtype};
 
 /// How many tiles are probed. A CPU takes tiles in pairs, and probes this many pairs.
@@ -40,26 +39,22 @@ impl MeanRow {
         (0..rows).step_by(rows.div_ceil(Self::SAMPLED_ROWS))
     }
 
-    /// Each row is little-endian BF16. A value that is not finite is passed over, so that it spoils only its own row.
-    pub fn of(rows: &[&[u8]]) -> Self {
-        let mut means = vec![0.0; rows[0].len() / 2];
+    /// A value that is not finite is passed over, so that it spoils only its own row.
+    pub fn of(rows: &[Vec<f32>]) -> Self {
+        let mut means = vec![0.0; rows[0].len()];
         for row in rows {
-            for (mean, value) in means.iter_mut().zip(bf16_values(row)) {
+            for (mean, value) in means.iter_mut().zip(row) {
                 *mean += if value.is_finite() { value / rows.len() as f32 } else { 0.0 };
             }
         }
         Self(means)
     }
 
-    /// Both `rows` and the result are little-endian BF16.
-    pub fn subtracted_from(&self, rows: &[u8]) -> Vec<u8> {
-        let mut centred = rows.to_vec();
-        for row in centred.as_chunks_mut().0.chunks_mut(self.0.len()) {
-            for (value, mean) in row.iter_mut().zip(&self.0) {
-                *value = to_bf16(from_bf16(*value) - mean);
-            }
+    /// Centres whole rows.
+    pub fn subtract_from(&self, rows: &mut [f32]) {
+        for row in rows.chunks_exact_mut(self.0.len()) {
+            row.iter_mut().zip(&self.0).for_each(|(value, mean)| *value -= mean);
         }
-        centred
     }
 }
 

@@ -3,12 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use gptoss_engine::checkpoint::Checkpoint;
+use gptoss_engine::checkpoint::{Checkpoint, Dtype};
 use gptoss_engine::plan::MemoryPlan;
+use gptoss_engine::request::{Event, FinishReason, Request};
+use gptoss_tests::stand_in::exports::{Array, read_arrays, replace_arrays};
 use gptoss_tests::stand_in::{Tiny, write_sparse_120b};
 use serde_json::json;
 
-use crate::support::Fixture;
+use crate::support::{Fixture, edit_json};
 
 const DOWN_BIAS: &str = "model.layers.1.mlp.experts.down_proj_bias";
 
@@ -62,8 +64,8 @@ fn a_cut_missing_or_fake_shard_is_named() {
 #[test]
 fn every_name_type_and_shape_is_checked() {
     let fixture = Fixture::new(Tiny::Basic);
-    let shard = fixture.edit_tensor(DOWN_BIAS, |header, _| header[DOWN_BIAS]["dtype"] = json!("F16"));
-    assert_refused(&fixture, &shard, &[DOWN_BIAS, "is F16", "must be BF16"]);
+    let shard = fixture.edit_tensor(DOWN_BIAS, |header, _| header[DOWN_BIAS]["dtype"] = json!("I16"));
+    assert_refused(&fixture, &shard, &[DOWN_BIAS, "is I16", "must be BF16, F16 or F32"]);
 
     let fixture = Fixture::new(Tiny::Basic);
     let shard = fixture
@@ -80,6 +82,39 @@ fn every_name_type_and_shape_is_checked() {
 }
 
 #[test]
+fn weights_in_f32_or_f16_give_what_the_same_values_give_in_bf16() {
+    let fixture = Fixture::new(Tiny::Basic);
+    let mut arrays = read_arrays(&fixture.model);
+    let mut logprobs_in = |dtype| {
+        for array in arrays.values_mut().filter(|array| array.dtype != Dtype::U8) {
+            *array = Array::of(dtype, &array.shape, &array.values());
+        }
+        replace_arrays(&fixture.model, &arrays);
+        fixture.logprobs()
+    };
+    // This rounds the few values that are too small for F16, after which all three dtypes hold them all.
+    let in_f16 = logprobs_in(Dtype::F16);
+    assert_eq!(logprobs_in(Dtype::F32), in_f16);
+    assert_eq!(logprobs_in(Dtype::BF16), in_f16);
+}
+
+#[test]
+fn a_stop_token_of_the_checkpoints_own_ends_a_reply_unseen() {
+    let fixture = Fixture::new(Tiny::Basic);
+    let reply = || {
+        let mut request = Request { max_tokens: Some(5), ..Request::new(vec![1, 2, 3]) };
+        request.sampling.logit_bias = [(u32::from(b'x'), 100.0)].into();
+        let events: Vec<Event> = fixture.engine().events(request).unwrap().into_iter().collect();
+        let Some(Event::Finished(finished)) = events.last() else { panic!("{events:?}") };
+        (finished.reason.clone(), events.len() - 1, format!("{events:?}").contains("\"x\""))
+    };
+    assert_eq!(reply(), (FinishReason::Length, 5, true));
+    edit_json(&fixture.model.join("generation_config.json"), |config| config["eos_token_id"] = json!([b'x']));
+    assert_eq!(reply(), (FinishReason::StopToken, 1, false));
+    assert_eq!(fixture.tokenizer().stop_tokens().len(), 4, "Harmony's own stay");
+}
+
+#[test]
 fn other_kinds_of_export_are_told_what_to_do() {
     for name in ["gate_up_proj", "gate_up_projs.0.weight"] {
         let fixture = Fixture::new(Tiny::Basic);
@@ -91,9 +126,9 @@ fn other_kinds_of_export_are_told_what_to_do() {
     assert_refused(&fixture, &fixture.model.join("config.json"), &["llama", "gpt_oss"]);
 
     for (files, words) in [
-        ("model.gguf", "gptoss pull gpt-oss-20b"),
-        ("adapter_config.json", "merge"),
-        ("adapter_config.json adapter_model.safetensors config.json", "merge"),
+        ("model.gguf", "gptoss import"),
+        ("adapter_config.json", "gptoss import"),
+        ("adapter_config.json adapter_model.safetensors config.json", "gptoss import"),
     ] {
         let fixture = Fixture::empty();
         fs::create_dir(&fixture.model).unwrap();

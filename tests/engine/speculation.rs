@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use gptoss_engine::Engine;
+use gptoss_engine::draft_sources::eagle;
 use gptoss_engine::options::{Method, SpeculationOptions};
 use gptoss_engine::request::Request;
 use gptoss_kernels::noise;
@@ -137,6 +138,36 @@ fn a_draft_model_with_a_large_vocabulary_still_guesses_its_first_and_last_tokens
     println!("{} of {} drafts accepted", totals.accepted_tokens, totals.drafted_tokens);
     // With the last ids mapped wrongly, at most half would be.
     assert!(totals.drafts > 50 && 10 * totals.accepted_tokens >= 7 * totals.drafted_tokens, "{totals:?}");
+}
+
+#[test]
+fn a_draft_model_loads_as_its_trainers_write_it() {
+    let opened = |edit: &dyn Fn(&mut serde_json::Value)| {
+        let fixture = with_draft_model(AUX_LAYERS, FAR, false);
+        edit_json(&draft_folder(&fixture).join("config.json"), edit);
+        eagle::check_files(&draft_folder(&fixture)).unwrap();
+        let checkpoint = gptoss_engine::checkpoint::Checkpoint::open(&fixture.model).unwrap();
+        eagle::DraftModel::open(&draft_folder(&fixture), checkpoint.shape()).unwrap().decision().reason
+    };
+    let with_window = opened(&|config| {
+        config["transformer_layer_config"]["layer_types"] = json!(["sliding_attention"]);
+        config["transformer_layer_config"]["sliding_window"] = json!(2048);
+    });
+    assert!(with_window.contains("window of 2048"), "{with_window}");
+    // Its `fc.weight` is then unused.
+    let without_aux_states =
+        opened(&|config| config["eagle_config"] = json!({"use_aux_hidden_state": false}));
+    assert!(without_aux_states.contains("after [4] layers"), "{without_aux_states}");
+    for (listed, read) in [([0, 2, 3], "[1, 3, 4]"), ([1, 2, 4], "[1, 2, 4]")] {
+        let for_sglang = opened(&|config| {
+            let keys = config.as_object_mut().unwrap();
+            keys.retain(|key, _| {
+                key != "speculators_model_type" && key != "eagle_aux_hidden_state_layer_ids"
+            });
+            config["eagle_config"] = json!({"eagle_aux_hidden_state_layer_ids": listed});
+        });
+        assert!(for_sglang.contains(read), "{for_sglang}");
+    }
 }
 
 #[test]

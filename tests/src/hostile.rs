@@ -33,7 +33,7 @@ impl Foresight {
         let controls = tokenizer.controls();
         let header = [controls.start, controls.end, controls.channel, controls.message];
         let proposers = Proposers { ngram: true, draft_model: Some(DraftModelInfo::default()), length };
-        self.wrap(model, proposers, header.into_iter().chain(tokenizer.stop_tokens()).collect(), false)
+        self.wrap(model, proposers, [&header[..], &tokenizer.stop_tokens()].concat(), false)
     }
 
     /// Drafts without a draft model, and has steps overlap as they do on a GPU.

@@ -320,6 +320,15 @@ impl Interface {
         serde_json::to_string(&checked.await?).map_err(failed)
     }
 
+    /// Checks the kernel-ready copy against its digests, and fails if it is damaged.
+    async fn check_copy(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<()> {
+        self.change(connection, &call, |supervisor| async move { supervisor.check_copy().await }).await
+    }
+
     /// What each key has used on each of the last `days` days.
     async fn usage(
         &self,

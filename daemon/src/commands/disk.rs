@@ -1,35 +1,30 @@
 //! `gptoss import`, `models` and `rm` manage the models on disk.
 
-use std::path::Path;
-
-use anyhow::Context;
 use clap::Args;
 use gptoss_engine::units::Size;
 
 use super::{SettingsFlags, pull, say};
 use crate::bus::{Daemons, ListedModel};
 use crate::models::{Entry, EntryKind, ModelStore};
-use crate::settings::{HubModel, ModelName, Settings};
+use crate::settings::{HubModel, Settings};
 
 #[derive(Args)]
 pub struct ImportFlags {
-    /// A checkpoint's folder, or the name of a model in your Hugging Face cache
-    #[arg(value_name = "DIR|NAME")]
+    /// A checkpoint's or an adapter's folder, a GGUF file, or a name in your Hugging Face cache or Ollama's store
+    #[arg(value_name = "PATH|NAME")]
     from: String,
-    /// The name to serve it under: gpt-oss-20b, gpt-oss-120b or ORG/NAME [default: from its folder]
+    /// The name to serve it under: gpt-oss-20b, gpt-oss-120b or ORG/NAME [default: from its own]
     #[arg(long = "as", value_name = "NAME", value_parser = pull::hub_model)]
     served_as: Option<HubModel>,
+    #[command(flatten)]
+    tune: pull::TuneFlags,
     #[command(flatten)]
     settings: SettingsFlags,
 }
 
 pub fn import(flags: &ImportFlags) -> anyhow::Result<()> {
     let settings = flags.settings.start()?;
-    let path =
-        settings.environment.expand_home(Path::new(&flags.from)).unwrap_or_else(|| (&flags.from).into());
-    let from = ModelName::name_or_folder(&flags.from, path)
-        .with_context(|| format!("{:?} is neither a folder nor a model's name", flags.from))?;
-    let installed = ModelStore::new(&settings)?.import(&from, flags.served_as.as_ref())?;
+    let installed = flags.tune.store(&settings)?.import(&flags.from, flags.served_as.as_ref())?;
     pull::announce(installed, &settings);
     Ok(())
 }
@@ -117,6 +112,7 @@ pub fn remove(flags: &RemoveFlags) -> anyhow::Result<()> {
     let settings = flags.settings.start()?;
     let store = ModelStore::new(&settings)?;
     let entries = store.entries_named(&flags.name)?;
+    entries.iter().try_for_each(|entry| store.check_is_no_base(entry))?;
     let _locks: Vec<_> = entries.iter().map(Entry::keep_from_daemons).collect::<Result<_, _>>()?;
     for entry in &entries {
         let freed = Size(store.remove(entry)?);

@@ -31,6 +31,7 @@ pub use flags::{ModelFlags, ServeFlags, SettingsFlags};
 
 use crate::models::handing_over;
 use crate::settings::{Environment, SettingsError};
+use crate::shell::shell_word;
 use crate::supervisor::BadCheckpoint;
 pub use crate::supervisor::LoadModel;
 
@@ -197,13 +198,4 @@ fn say(text: impl std::fmt::Display) {
 /// Writes a line to standard error, so that a script can take standard output whole.
 fn remark(text: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
-}
-
-/// Quotes text for a command that a person will paste into a shell.
-fn shell_word(text: &str) -> String {
-    if text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./:".contains(&byte)) {
-        text.to_owned()
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''"))
-    }
 }

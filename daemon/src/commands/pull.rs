@@ -3,11 +3,12 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use clap::Args;
 
 use super::{SettingsFlags, say};
 use crate::bus::{Daemon, Daemons};
-use crate::models::{Installed, ModelStore};
+use crate::models::{Installed, ModelStore, TuneChoices};
 use crate::settings::{HubModel, ModelName, SYSTEM_SETTINGS, Settings, did_you_mean};
 use crate::status::State;
 
@@ -16,11 +17,36 @@ const TIME_TO_NOTICE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Flags {
-    /// gpt-oss-20b, gpt-oss-120b, the ORG/REPO of a fine-tune or draft model, or demo (a small model that is not gpt-oss)
+    /// gpt-oss-20b, gpt-oss-120b, the ORG/REPO of a fine-tune, adapter, GGUF or draft model, or demo (a small model that is not gpt-oss)
     #[arg(value_parser = hub_model)]
     name: HubModel,
     #[command(flatten)]
+    tune: TuneFlags,
+    #[command(flatten)]
     settings: SettingsFlags,
+}
+
+#[derive(Args)]
+pub struct TuneFlags {
+    /// The name or folder of the model that a fine-tune was made from [default: an adapter's own]
+    #[arg(long, value_name = "MODEL")]
+    base: Option<String>,
+    /// Install a fine-tune even though rounding loses some of its change
+    #[arg(long)]
+    accept_loss: bool,
+}
+
+impl TuneFlags {
+    /// The models on disk, as these flags would have a fine-tune installed among them.
+    pub fn store(&self, settings: &Settings) -> anyhow::Result<ModelStore> {
+        let parse = |text: &String| {
+            let path = settings.environment.expand_home(Path::new(text)).unwrap_or_else(|| text.into());
+            ModelName::name_or_folder(text, path)
+                .with_context(|| format!("--base {text:?} is neither a folder nor a model's name"))
+        };
+        let base = self.base.as_ref().map(parse).transpose()?;
+        Ok(ModelStore::new(settings)?.choosing(TuneChoices { base, accepts_loss: self.accept_loss }))
+    }
 }
 
 pub fn hub_model(text: &str) -> Result<HubModel, String> {
@@ -37,7 +63,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
             flags.name
         );
     }
-    announce(ModelStore::new(&settings)?.pull(&flags.name)?, &settings);
+    announce(flags.tune.store(&settings)?.pull(&flags.name)?, &settings);
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use gptoss_engine::checkpoint::{Checkpoint, CheckpointError, Config, describes_draft_model};
+use gptoss_engine::checkpoint::{Checkpoint, CheckpointError, Config, adapter, describes_draft_model};
 use gptoss_engine::draft_sources::eagle;
 use gptoss_engine::files::write_atomically;
 use gptoss_engine::tokenizer::TokenizerFile;
@@ -43,8 +43,18 @@ impl Receipt {
 }
 
 pub fn read_json<Contents: DeserializeOwned>(path: &Path) -> io::Result<Contents> {
-    let text = std::fs::read_to_string(path)?;
+    parse_json(&std::fs::read_to_string(path)?)
+}
+
+pub fn parse_json<Contents: DeserializeOwned>(text: &str) -> io::Result<Contents> {
     Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+}
+
+pub fn file_names(folder: &Path) -> io::Result<Vec<String>> {
+    Ok(std::fs::read_dir(folder)?
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect())
 }
 
 /// The shards that the index in `folder` names.
@@ -64,6 +74,25 @@ pub fn whole_checkpoint(folder: &Path) -> Option<PathBuf> {
 /// The first file that is missing or cut, in words. Hugging Face's tools link a file into a snapshot only once
 /// it is complete, so there its presence is enough.
 pub fn flaw(folder: &Path) -> Option<String> {
+    let base = match adapter::linked_base(folder) {
+        Ok(Some(base)) => base,
+        Ok(None) => return flaw_of_checkpoint(folder),
+        Err(error) => return Some(error.to_string()),
+    };
+    let mut own_files =
+        [CONFIG, adapter::SETTINGS, adapter::WEIGHTS].into_iter().map(|name| folder.join(name));
+    match own_files.find(|path| !path.is_file()) {
+        Some(missing) => Some(format!("{missing:?} is missing")),
+        None => flaw_of_checkpoint(&base).map(|flaw| format!("of its base, {flaw}")),
+    }
+}
+
+/// Whether a pull or an import made `folder`, and left a file that says so.
+pub fn is_marked_as_ours(folder: &Path) -> bool {
+    Receipt::read(folder).is_some() || folder.join(adapter::BASE_LINK).exists()
+}
+
+fn flaw_of_checkpoint(folder: &Path) -> Option<String> {
     let shards = indexed_shards(folder).unwrap_or_else(|_| [ONLY_SHARD.to_owned()].into());
     let mut needed = std::iter::once(CONFIG).chain(shards.iter().map(String::as_str));
     if let Some(missing) = needed.find(|name| !folder.join(name).is_file()) {

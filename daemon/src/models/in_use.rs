@@ -6,6 +6,8 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
+use gptoss_engine::checkpoint::Checkpoint;
+
 /// The locks are held until this is dropped.
 #[derive(Default)]
 pub struct InUse(Vec<File>);
@@ -19,6 +21,12 @@ impl InUse {
                 tracing::warn!("cannot lock {}, so `gptoss rm` may remove it: {error}", path.display())
             }
         }
+    }
+
+    /// An adapter needs its base too.
+    pub fn add_checkpoint(&mut self, checkpoint: &Checkpoint) {
+        self.add(checkpoint.folder());
+        checkpoint.base_folder().into_iter().for_each(|base| self.add(base));
     }
 
     /// Locks the files and not their folder, whose lock is for packing.

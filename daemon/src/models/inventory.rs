@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use gptoss_engine::packed;
 
-use super::contents::{Receipt, is_gpt_oss, whole_checkpoint};
+use super::contents::{is_gpt_oss, is_marked_as_ours, whole_checkpoint};
 use super::staging::{PARTIAL, try_lock};
 use super::{InUse, ModelStore};
 use crate::settings::{HubModel, did_you_mean, name_of_folder};
@@ -104,8 +104,8 @@ impl ModelStore {
         for folder in folders_in(&self.folder) {
             if whole_checkpoint(&folder).is_some() {
                 entries.push(self.entry(name_of_folder(&folder), EntryKind::Installed, folder));
-            } else if Receipt::read(&folder).is_some() {
-                // The receipt shows that it is ours. `model.folder` may hold other things too.
+            } else if is_marked_as_ours(&folder) {
+                // `model.folder` may hold other things too.
                 entries.push(self.entry(name_of_folder(&folder), EntryKind::Damaged, folder));
             }
         }

@@ -5,17 +5,18 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gptoss_engine::packed;
+use anyhow::Context;
 
 use super::contents::{flaw, is_gpt_oss, whole_checkpoint};
 use super::hub::hugging_face_cache;
 use super::progress::ProgressCallback;
 use super::space::{self, Need};
 use super::staging::{MENDING, PARTIAL};
-use super::{Installed, handing_over};
+use super::{Installed, TuneChoices, handing_over};
 use crate::settings::{Environment, HubModel, Repository, Settings, SettingsError, name_of_folder};
 
 /// The installed models. It displays as the folders that it searches.
+#[derive(Clone)]
 pub struct ModelStore {
     /// Our own models folder.
     pub(super) folder: PathBuf,
@@ -25,6 +26,7 @@ pub struct ModelStore {
     /// Models in here are "borrowed": gptoss reads them, and never changes them.
     pub(super) hugging_face_cache: Option<PathBuf>,
     pub(super) on_progress: Option<ProgressCallback>,
+    pub(super) choices: TuneChoices,
 }
 
 impl ModelStore {
@@ -35,12 +37,18 @@ impl ModelStore {
             environment: settings.environment.clone(),
             hugging_face_cache: hugging_face_cache(&settings.environment),
             on_progress: None,
+            choices: TuneChoices::default(),
         })
     }
 
     /// Pulls and imports will pass each line of their progress to `callback`.
     pub fn reporting_to(self, callback: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { on_progress: Some(Arc::new(callback)), ..self }
+    }
+
+    /// Pulls and imports will treat a fine-tune as `choices` say.
+    pub fn choosing(self, choices: TuneChoices) -> Self {
+        Self { choices, ..self }
     }
 
     /// A model that lacks any of its files is not installed.
@@ -87,13 +95,12 @@ impl ModelStore {
         candidates.max_by_key(|(modified, _)| *modified).map(|(_, installed)| installed)
     }
 
-    /// Checks that the disks have room for `new_bytes` more of a checkpoint, and for the kernel-ready copy of
-    /// all its `checkpoint_bytes`.
-    pub(super) fn check_space(&self, new_bytes: u64, checkpoint_bytes: u64) -> anyhow::Result<()> {
+    /// Checks that the disks have room for `new_bytes` more of a checkpoint, and for its kernel-ready copy.
+    pub(super) fn check_space(&self, new_bytes: u64, copy_bytes: u64) -> anyhow::Result<()> {
         space::check(&[
             Need { bytes: new_bytes, folder: &self.folder, purpose: "the model", setting: "model.folder" },
             Need {
-                bytes: packed::estimate(checkpoint_bytes),
+                bytes: copy_bytes,
                 folder: &self.cache_folder,
                 purpose: "the kernel-ready copy that the first start writes",
                 setting: "cache.folder",
@@ -104,6 +111,14 @@ impl ModelStore {
     /// Runs `work`, and sees to it that what root writes of `model` belongs to the folder's owner.
     pub(super) fn handing_over<Done>(&self, model: &HubModel, work: impl FnOnce() -> Done) -> Done {
         handing_over(&self.folder, &[PARTIAL, &model.folder_name()], work)
+    }
+
+    /// Makes `folder`, without whatever a process that was killed has left in it.
+    pub(super) fn make_empty(&self, folder: &Path) -> anyhow::Result<()> {
+        if folder.exists() {
+            std::fs::remove_dir_all(folder).with_context(|| self.unwritable())?;
+        }
+        std::fs::create_dir_all(folder).with_context(|| self.unwritable())
     }
 
     /// The context for an error in writing to the models folder.
@@ -124,7 +139,7 @@ impl fmt::Display for ModelStore {
 }
 
 /// A repository's snapshots in the Hugging Face cache: that of the main branch, and then the others, newest first.
-fn snapshots(cache: &Path, repository: &Repository) -> Vec<PathBuf> {
+pub(super) fn snapshots(cache: &Path, repository: &Repository) -> Vec<PathBuf> {
     let root = cache.join(format!("models--{}", repository.folder_name()));
     let main = std::fs::read_to_string(root.join("refs/main")).unwrap_or_default();
     let Ok(entries) = std::fs::read_dir(root.join("snapshots")) else { return Vec::new() };

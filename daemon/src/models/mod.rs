@@ -1,18 +1,23 @@
 //! Models on disk: finding the one that the settings mean, and pulling, importing, listing and removing them.
 
+mod bases;
 mod contents;
+mod copying;
 pub mod demo;
 mod hub;
 mod import;
 mod in_use;
 mod inventory;
 mod locations;
+mod ollama;
+mod other_copies;
 mod ownership;
 mod progress;
 mod pull;
 mod select;
 pub(crate) mod space;
 mod staging;
+mod weights;
 
 use std::path::{Path, PathBuf};
 
@@ -26,6 +31,7 @@ pub use inventory::{Entry, EntryKind, bytes_in};
 pub use locations::ModelStore;
 pub use ownership::handing_over;
 pub use select::{Missing, Unservable, engine_options, select, select_replacing};
+pub use weights::TuneChoices;
 
 use crate::settings::{HubModel, ModelName, name_of_folder};
 

@@ -1,10 +1,11 @@
-//! Shows how far a download is: as a bar on a terminal, and otherwise as a line in the log now and then.
+//! Shows how far a download or a conversion is: as a bar on a terminal, and otherwise as a line in the log now and then.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gptoss_engine::units::Size;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use parking_lot::Mutex;
 
 /// A line is due at each tenth of the download, and also when this long has passed since the last one.
 const MAX_TIME_BETWEEN_LINES: Duration = Duration::from_secs(30);
@@ -18,7 +19,7 @@ pub struct Progress {
     bar: ProgressBar,
     total_bytes: u64,
     /// `None` if no lines are wanted.
-    last_line: Option<LastLine>,
+    last_line: Option<Mutex<LastLine>>,
     callback: Option<ProgressCallback>,
 }
 
@@ -31,7 +32,7 @@ impl Progress {
     pub fn new(total_bytes: u64, callback: Option<ProgressCallback>) -> Self {
         let style = ProgressStyle::with_template(BAR_TEMPLATE).expect("the template is valid");
         let bar = ProgressBar::new(total_bytes).with_style(style).with_finish(ProgressFinish::AndClear);
-        let last_line = Some(LastLine { tenths_done: 0, time: Instant::now() });
+        let last_line = Some(Mutex::new(LastLine { tenths_done: 0, time: Instant::now() }));
         Self { bar, total_bytes, last_line, callback }
     }
 
@@ -41,14 +42,15 @@ impl Progress {
     }
 
     /// Bytes that were on the disk already say nothing about the speed, so its estimate starts again.
-    pub fn start_file(&mut self, name: &str) {
+    pub fn start_file(&self, name: &str) {
         self.bar.set_message(name.to_owned());
         self.bar.reset_eta();
     }
 
-    pub fn advance(&mut self, bytes: u64) {
+    pub fn advance(&self, bytes: u64) {
         self.bar.inc(bytes);
-        let Some(last_line) = &mut self.last_line else { return };
+        let Some(last_line) = &self.last_line else { return };
+        let mut last_line = last_line.lock();
         let done = self.bar.position();
         let percent = done * 100 / self.total_bytes.max(1);
         if percent / 10 <= last_line.tenths_done && last_line.time.elapsed() <= MAX_TIME_BETWEEN_LINES {
@@ -65,7 +67,7 @@ impl Progress {
     }
 
     /// Takes back the bytes of a file that has to be fetched again.
-    pub fn go_back(&mut self, bytes: u64) {
+    pub fn go_back(&self, bytes: u64) {
         self.bar.dec(bytes);
     }
 

@@ -3,37 +3,52 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
-use gptoss_engine::checkpoint::{Config, Naming, describes_draft_model};
+use anyhow::{Context, anyhow, bail, ensure};
+use gptoss_engine::checkpoint::{Config, adapter, describes_draft_model};
+use gptoss_engine::convert::gguf::{names_of_parts, stem_of};
+use gptoss_engine::packed;
+use gptoss_engine::tokenizer::{COMPARED_FILES, TokenizerFile};
 use gptoss_engine::units::Size;
 
 use super::contents::{self, CONFIG, INDEX, ONLY_SHARD, OPTIONAL_FILES, Receipt};
 use super::hub::{Hub, Listing, RemoteFile};
 use super::progress::Progress;
-use super::staging::{IMPORTED, MENDING, PARTIAL, lock, make_way, publish};
+use super::staging::{CONVERTED, HEADERS, IMPORTED, MENDING, PARTIAL, lock, make_way, publish};
+use super::weights::{Kind, Original, Weights};
 use super::{Installed, ModelStore, demo};
 use crate::settings::{HubModel, Repository};
 
-/// The largest file that is fetched before the disk is known to have room.
-const MAX_JSON_BYTES: u64 = 16 << 20;
+/// The largest file that is fetched before the disk is known to have room. gpt-oss's `tokenizer.json` has 27 MiB.
+const MAX_TEXT_BYTES: u64 = 64 << 20;
+/// Of a repository's several GGUFs, the one whose name has the earliest of these is taken.
+const PREFERRED_GGUFS: [&str; 3] = ["mxfp4", "f16", "q8_0"];
 
 impl ModelStore {
     /// Does nothing to a model that is installed, and mends one of ours that has lost or cut files.
     pub fn pull(&self, model: &HubModel) -> anyhow::Result<Installed> {
         if let Some(installed) = self.find(model) {
-            contents::check(&installed.folder).with_context(|| {
-                format!("{model} is in {}, but does not load", installed.folder.display())
-            })?;
-            return Ok(installed);
+            match contents::check(&installed.folder) {
+                Ok(()) => return Ok(installed),
+                // What Hugging Face's tools have fetched may only need converting.
+                Err(_) if self.find_own(model).is_none() => {}
+                Err(error) => {
+                    bail!("{model} is in {}, but does not load: {error}", installed.folder.display())
+                }
+            }
         }
         let install = || match self.find_borrowed(model) {
-            Some(folder) => self.adopt(model, &folder),
-            None => self.install(model),
+            Some(folder) => self.adopt(model, &Original { is_pulled: true, ..Original::at(&folder) }),
+            None => self.install(model).with_context(|| format!("cannot pull {model}")),
         };
-        self.handing_over(model, install).with_context(|| format!("cannot pull {model}"))
+        self.handing_over(model, install)
     }
 
     fn install(&self, model: &HubModel) -> anyhow::Result<Installed> {
+        for command in self.commands_for_other_copies(model) {
+            tracing::warn!(
+                "another program has a copy of {model}; to take that instead of a download, run: {command}"
+            );
+        }
         let hub = Hub::new(&self.environment)?;
         let name = model.folder_name();
         let target = self.folder.join(&name);
@@ -60,8 +75,10 @@ impl ModelStore {
             target.display()
         );
         fs::create_dir_all(&staging).with_context(unwritable)?;
-        // An import that was killed may have left its folder.
-        let _ = fs::remove_dir_all(staging.join(IMPORTED));
+        // An import or a pull that was killed may have left these folders.
+        for name in [IMPORTED, HEADERS, CONVERTED] {
+            let _ = fs::remove_dir_all(staging.join(name));
+        }
 
         let pull = Pull { store: self, hub, staging: &staging };
         let fetched = match model {
@@ -73,9 +90,6 @@ impl ModelStore {
             let _ = if is_mending { fs::rename(&staging, &target) } else { fs::remove_dir(&staging) };
         }
         let whole = &fetched?;
-        contents::check(whole).with_context(|| {
-            format!("its files, which stay in {} until you remove them, do not load", whole.display())
-        })?;
         publish(whole, &target).with_context(unwritable)?;
         let _ = fs::remove_file(target.join(MENDING));
         if staging.exists() {
@@ -99,15 +113,14 @@ impl Pull<'_> {
         let donor = Repository::parse(demo::DONOR).expect("the donor's name is valid");
         let listing = self.hub.list(&donor, demo::DONOR_REVISION)?;
         let files = demo::DONOR_FILES.iter().map(|name| listing.file(name)).collect::<Result<Vec<_>, _>>()?;
-        let converted = self.staging.join("converted");
-        if converted.exists() {
-            fs::remove_dir_all(&converted)?;
-        }
+        let converted = self.staging.join(CONVERTED);
         let checkpoint_bytes = demo::size_bound(total_bytes(&files));
-        self.store.check_space(self.missing_bytes(&files) + checkpoint_bytes, checkpoint_bytes)?;
+        self.store
+            .check_space(self.missing_bytes(&files) + checkpoint_bytes, packed::estimate(checkpoint_bytes))?;
         self.download(&listing, &files)?;
         tracing::info!("converting {donor}");
         demo::convert(self.staging, &converted)?;
+        contents::check(&converted)?;
         Ok(converted)
     }
 
@@ -122,47 +135,133 @@ impl Pull<'_> {
                 let _ = fs::remove_file(self.staging.join(&outdated.name));
             }
         }
-        self.store.check_space(self.missing_bytes(&files), total_bytes(&files))?;
+        // The size of a converted model's copy shows only in the headers.
+        let copy_bytes =
+            if self.is_in_published_format() { packed::estimate(total_bytes(&files)) } else { 0 };
+        self.store.check_space(self.missing_bytes(&files), copy_bytes)?;
+        // A receipt is written only for files whose headers have passed.
+        if earlier != files {
+            self.check_headers(&listing, &files)?;
+        }
         let receipt =
             Receipt { repository: repository.to_string(), revision: listing.revision.clone(), files };
         receipt.write(self.staging).with_context(|| format!("cannot write to {}", self.staging.display()))?;
         self.download(&listing, &receipt.files)?;
-        Ok(self.staging.to_owned())
+        self.convert().with_context(|| {
+            format!("its files stay in {} until you pull it again or remove it", self.staging.display())
+        })
     }
 
-    /// Lists the files that make the checkpoint. To know them it fetches the configuration and the index, and
-    /// it refuses another kind of model before any weights are fetched.
+    fn is_in_published_format(&self) -> bool {
+        let config = contents::read_json::<serde_json::Value>(&self.staging.join(CONFIG));
+        config.is_ok_and(|config| config["quantization_config"]["quant_method"] == "mxfp4")
+    }
+
+    /// Converts the fetched files if they need it. Returns the folder of the checkpoint.
+    fn convert(&self) -> anyhow::Result<PathBuf> {
+        let converted = self.staging.join(CONVERTED);
+        let outcome = self.examine(self.staging, &converted).and_then(|weights| match weights {
+            Weights::Loadable(folder) => Ok(folder),
+            weights => self.store.stage(&weights, &converted).map(|()| converted.clone()),
+        });
+        if !outcome.as_ref().is_ok_and(|whole| *whole == converted) {
+            let _ = fs::remove_dir_all(&converted);
+        }
+        outcome
+    }
+
+    fn examine(&self, folder: &Path, converted: &Path) -> anyhow::Result<Weights> {
+        self.store.make_empty(converted)?;
+        self.store.examine(&Original { is_pulled: true, ..Original::at(folder) }, converted)
+    }
+
+    /// Puts a copy of the repository without its weights through the checks of an import.
+    fn check_headers(&self, listing: &Listing, files: &[RemoteFile]) -> anyhow::Result<()> {
+        let folder = self.staging.join(HEADERS);
+        self.store.make_empty(&folder)?;
+        let outcome = self.fetch_headers(listing, files, &folder).and_then(|()| {
+            // A message names the repository's files, and not these copies of them.
+            let renamed = |error: anyhow::Error| {
+                anyhow!(
+                    format!("{error:#}").replace(&*folder.to_string_lossy(), &listing.repository.to_string())
+                )
+            };
+            let weights = self.examine(&folder, &folder.join(CONVERTED)).map_err(renamed)?;
+            let new_bytes = self.missing_bytes(files).saturating_add(weights.converted_bytes());
+            self.store.check_space(new_bytes, weights.copy_bytes(total_bytes(files)))
+        });
+        fs::remove_dir_all(&folder).with_context(|| self.store.unwritable())?;
+        outcome
+    }
+
+    fn fetch_headers(&self, listing: &Listing, files: &[RemoteFile], folder: &Path) -> anyhow::Result<()> {
+        for file in files {
+            if file.name.ends_with(".json") {
+                self.fetch_text(listing, &file.name, folder)?;
+            } else {
+                self.hub.fetch_header(listing, file, folder)?;
+            }
+        }
+        // A checkpoint's own vocabulary needs no comparing, and neither does that of a published or a draft model.
+        let is_exempt = listing.has(TokenizerFile::FILE_NAME)
+            || listing.repository.is_published_gpt_oss()
+            || contents::is_draft_model(folder);
+        for name in COMPARED_FILES.into_iter().filter(|name| listing.has(name) && !is_exempt) {
+            self.fetch_text(listing, name, folder)?;
+        }
+        Ok(())
+    }
+
+    fn fetch_text(&self, listing: &Listing, name: &str, folder: &Path) -> anyhow::Result<RemoteFile> {
+        let file = listing.file(name)?;
+        ensure!(file.size <= MAX_TEXT_BYTES, "{name} in {} is absurdly large", listing.repository);
+        self.hub.download(listing, std::slice::from_ref(&file), folder, &Progress::silent())?;
+        Ok(file)
+    }
+
+    /// Lists the files that make the model.
     fn needed_files(&self, listing: &Listing) -> anyhow::Result<Vec<RemoteFile>> {
         let repository = &listing.repository;
-        ensure!(
-            listing.has(CONFIG) && (listing.has(INDEX) || listing.has(ONLY_SHARD)),
-            "{repository} {}",
-            without_weights(listing)
-        );
-        let fetch_json = |name: &str| {
-            let file = listing.file(name)?;
-            ensure!(file.size <= MAX_JSON_BYTES, "{name} in {repository} is absurdly large");
-            self.hub.download(listing, &file, self.staging, &mut Progress::silent()).map(|()| file)
+        let optional = OPTIONAL_FILES.into_iter().filter(|name| listing.has(name)).map(String::from);
+        let names: Vec<String> = match Kind::of(listing.names()) {
+            Some(Kind::Safetensors) => {
+                let (json, shards) = self.files_of_checkpoint(listing)?;
+                json.into_iter().chain(optional).chain(shards).collect()
+            }
+            Some(Kind::Adapter) => {
+                optional.chain([adapter::SETTINGS, adapter::WEIGHTS].map(String::from)).collect()
+            }
+            Some(Kind::Gguf(first_files)) => {
+                // A GGUF holds its own default sampling.
+                let vocabulary = optional.filter(|name| name == TokenizerFile::FILE_NAME);
+                vocabulary.chain(names_of_parts(preferred_gguf(&first_files))).collect()
+            }
+            None => bail!(
+                "{repository} has no safetensors checkpoint, adapter or GGUF in its root; check the name"
+            ),
         };
-        let mut files = vec![fetch_json(CONFIG)?];
-        check_kind(&contents::read_json(&self.staging.join(CONFIG)).context("its config.json is not JSON")?)?;
-        let shards = if listing.has(INDEX) {
-            files.push(fetch_json(INDEX)?);
-            contents::indexed_shards(self.staging).with_context(|| format!("its {INDEX} is not an index"))?
-        } else {
-            [ONLY_SHARD.to_owned()].into()
-        };
-        for name in OPTIONAL_FILES.into_iter().filter(|name| listing.has(name)) {
-            files.push(listing.file(name)?);
+        names.iter().map(|name| listing.file(name)).collect()
+    }
+
+    /// The names of the configuration with any index, and of the shards. To know them it fetches the former, and it
+    /// refuses another kind of model on the way.
+    fn files_of_checkpoint(&self, listing: &Listing) -> anyhow::Result<(Vec<String>, Vec<String>)> {
+        let mut json = vec![self.fetch_text(listing, CONFIG, self.staging)?.name];
+        let config =
+            contents::read_json(&self.staging.join(CONFIG)).context("its config.json is not JSON")?;
+        if !describes_draft_model(&config) {
+            Config::parse(&config).map_err(|problem| anyhow!("in its {CONFIG}, {problem}"))?;
         }
-        for shard in &shards {
-            ensure!(
-                shard.ends_with(".safetensors"),
-                "its index names {shard:?}, which is no safetensors file"
-            );
-            files.push(listing.file(shard)?);
+        if !listing.has(INDEX) {
+            return Ok((json, vec![ONLY_SHARD.to_owned()]));
         }
-        Ok(files)
+        json.push(self.fetch_text(listing, INDEX, self.staging)?.name);
+        let shards =
+            contents::indexed_shards(self.staging).with_context(|| format!("its {INDEX} is not an index"))?;
+        if let Some(other) = shards.iter().find(|shard| !shard.ends_with(".safetensors")) {
+            bail!("its index names {other:?}, which is no safetensors file");
+        }
+        Ok((json, shards.into_iter().collect()))
     }
 
     /// The bytes of `files` that are not in the staging folder yet.
@@ -179,8 +278,8 @@ impl Pull<'_> {
             Size(total_bytes(files)),
             Size(self.missing_bytes(files)),
         );
-        let mut progress = Progress::new(total_bytes(files), self.store.on_progress.clone());
-        files.iter().try_for_each(|file| self.hub.download(listing, file, self.staging, &mut progress))
+        let progress = Progress::new(total_bytes(files), self.store.on_progress.clone());
+        self.hub.download(listing, files, self.staging, &progress)
     }
 }
 
@@ -188,26 +287,11 @@ fn total_bytes(files: &[RemoteFile]) -> u64 {
     files.iter().fold(0, |sum, file| sum.saturating_add(file.size))
 }
 
-/// Says why a repository has no weights that gptoss can read, to follow its name.
-fn without_weights(listing: &Listing) -> &'static str {
-    if listing.names().any(|name| name.ends_with(".gguf")) {
-        "holds GGUF files, and gptoss reads safetensors; pull gpt-oss-20b or gpt-oss-120b"
-    } else if listing.has("adapter_config.json") {
-        "is a bare adapter; merge it into its base model, and export that with MXFP4 experts"
-    } else {
-        "has no config.json and safetensors weights in its root; check the name"
-    }
-}
-
-/// Accepts a draft model, or a gpt-oss whose experts are in MXFP4.
-fn check_kind(config: &serde_json::Value) -> anyhow::Result<()> {
-    if describes_draft_model(config) {
-        return Ok(());
-    }
-    let naming = Config::parse(config).map_err(|problem| anyhow!("in its {CONFIG}, {problem}"))?.naming;
-    ensure!(
-        naming == Naming::Original || config["quantization_config"]["quant_method"] == "mxfp4",
-        "its {CONFIG} does not say that the experts are in MXFP4; export the fine-tune with MXFP4 experts"
-    );
-    Ok(())
+/// Among equals the shortest name wins, since a draft model's file has a word more than its model's.
+fn preferred_gguf(first_files: &[String]) -> &str {
+    let rank = |name: &&String| {
+        let place = PREFERRED_GGUFS.iter().position(|word| name.to_lowercase().contains(word));
+        (place.unwrap_or(PREFERRED_GGUFS.len()), stem_of(name).len())
+    };
+    first_files.iter().min_by_key(rank).expect("there is a GGUF")
 }

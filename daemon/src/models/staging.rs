@@ -15,6 +15,10 @@ pub const MENDING: &str = ".mending";
 /// An import stages in this folder, inside the model's partial folder. It may hold hard links to the originals,
 /// which a pull must never write to.
 pub const IMPORTED: &str = "imported";
+/// A pull checks the headers of a repository's files in this folder, beside `IMPORTED`, before it fetches any weights.
+pub const HEADERS: &str = "headers";
+/// A pull puts what it converts into this folder, beside the files that it has fetched.
+pub const CONVERTED: &str = "converted";
 
 /// Removes `target` if it is an empty folder, and says whether its name is then free.
 pub fn make_way(target: &Path) -> bool {

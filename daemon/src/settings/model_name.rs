@@ -29,7 +29,7 @@ impl Repository {
         format!("{}--{}", self.owner, self.name)
     }
 
-    fn is_published_gpt_oss(&self) -> bool {
+    pub fn is_published_gpt_oss(&self) -> bool {
         self.owner == "openai" && ModelName::GPT_OSS.contains(&self.name.as_str())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 use gptoss_engine::progress::Progress;
 use tokio::time::Instant;
 
@@ -198,16 +198,35 @@ impl Machine {
         self.free(FreeCause::LowMemory { before, planned_bytes })
     }
 
+    /// What is wrong with the loaded model's kernel-ready copy, if a check has found anything.
+    pub(super) fn damage(&self) -> Option<&str> {
+        self.residence.as_ref()?.auditor.0.damage()
+    }
+
+    /// Frees a model whose damaged file has been removed, so that its next load packs that file again.
+    pub(super) fn free_to_repair(&mut self) -> anyhow::Result<State> {
+        let damage = self.damage().unwrap_or_default();
+        let was_sound = self.residence.as_ref().is_some_and(|residence| residence.auditor.0.has_passed());
+        ensure!(
+            was_sound || !self.is_repairing,
+            "{damage}, although it was just packed again; check the disk and the memory"
+        );
+        tracing::error!("{damage}; it is packed again, and the answers since the load may have been wrong");
+        Ok(self.free(FreeCause::Damage))
+    }
+
     /// Fails the requests that are still running, and frees the model.
     pub(super) fn free(&mut self, cause: FreeCause) -> State {
         let reason = cause.reason();
+        let next = if let FreeCause::Switch { next } = &cause { Some(next.model.clone()) } else { None };
         // A model that is only loaded again, under other settings, loads faster from the page cache.
-        let keeps_page_cache =
-            matches!(&cause, FreeCause::Switch { next } if self.is_last_model(&next.model));
+        let keeps_page_cache = next.as_ref().is_some_and(|next| self.is_last_model(next));
         let is_idle = matches!(cause, FreeCause::Idle);
-        // A machine that is short of memory cannot wait, and writing would take yet more.
-        let is_urgent = matches!(cause, FreeCause::LowMemory { .. });
+        // A machine that is short of memory cannot wait, and writing would take yet more. What damaged weights
+        // have computed is not worth saving.
+        let is_urgent = matches!(cause, FreeCause::LowMemory { .. }) || self.damage().is_some();
         let save_time = if is_urgent { Duration::ZERO } else { self.settings.cache.save_time.0 };
+        self.is_repairing = matches!(cause, FreeCause::Damage);
         let state = State::Freeing(cause);
         // The slot must stop handing out the model before its engine shuts down.
         self.publish(&state);
@@ -222,7 +241,7 @@ impl Machine {
             slot.shut_down_model(&reason, save_time);
             drop(locks);
             if !keeps_page_cache {
-                memory::return_to_system(model.as_ref(), &settings);
+                memory::return_to_system(model.as_ref(), next.as_ref(), &settings);
             }
             Ok(())
         };

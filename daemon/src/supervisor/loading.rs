@@ -8,12 +8,13 @@ use gptoss_engine::checkpoint::{Checkpoint, CheckpointError};
 use gptoss_engine::dense_choice::Choice;
 use gptoss_engine::disk_cache::DiskCache;
 use gptoss_engine::options::Options;
-use gptoss_engine::packed::{self, PackError};
+use gptoss_engine::packed::{self, PackError, Seal};
 use gptoss_engine::plan::{MemoryPlan, PlanError};
 use gptoss_engine::progress::Progress;
-use gptoss_engine::tokenizer::Tokenizer;
+use gptoss_engine::tokenizer::{Tokenizer, TokenizerError};
 use gptoss_engine::{Engine, LoadError, Model, known_answers};
 
+use super::audit::Auditor;
 use super::memory::{self, BelowFloor};
 use crate::model_slot::LoadedModel;
 use crate::models::{self, InUse, Installed, Missing, Unservable};
@@ -60,7 +61,10 @@ impl Obstacle {
 pub fn classify(error: anyhow::Error) -> anyhow::Error {
     let in_checkpoint: Option<&CheckpointError> = match error.downcast_ref() {
         Some(LoadError::Pack(PackError::Checkpoint(error))) => Some(error),
-        _ => error.downcast_ref(),
+        _ => match error.downcast_ref() {
+            Some(TokenizerError::Declared(error)) => Some(error),
+            _ => error.downcast_ref(),
+        },
     };
     if let Some(PlanError::Setting(problem)) = plan_error(&error) {
         SettingsError::from(problem.clone()).into()
@@ -93,7 +97,7 @@ pub fn prepare(model: Option<Installed>, settings: &Settings, freed_bytes: u64) 
 fn check_and_pack(installed: &Installed, settings: &Settings, freed_bytes: u64) -> anyhow::Result<()> {
     let checkpoint = check_fit(installed, settings, freed_bytes)?;
     let mut in_use = InUse::default();
-    in_use.add(&installed.folder);
+    in_use.add_checkpoint(&checkpoint);
     installed.default_sampling()?;
     Tokenizer::for_checkpoint(checkpoint.folder(), &settings.tokenizer_sources()?)?;
     let options = models::engine_options(settings)?;
@@ -117,6 +121,7 @@ pub struct Residence {
     /// What the model was loaded under, or other options that would give the same.
     pub options: Options,
     pub in_use: InUse,
+    pub auditor: Auditor,
 }
 
 /// A load was stopped, and has given its memory back.
@@ -137,33 +142,38 @@ pub fn load(
     let options = models::engine_options(settings)?;
     let checkpoint = Checkpoint::open(&installed.folder)?;
     let mut in_use = InUse::default();
-    in_use.add(&installed.folder);
+    in_use.add_checkpoint(&checkpoint);
     if let Ok(Some(draft_folder)) = options.speculation.draft_folder() {
         in_use.add(draft_folder);
     }
     let outcome = start_engine(installed.clone(), &checkpoint, settings, load_model, progress.clone());
     if progress.is_cancelled() {
-        if let Ok(model) = outcome {
+        if let Ok((model, _)) = outcome {
             model.engine.shut_down("the load was stopped", Duration::ZERO);
         }
-        memory::return_to_system(Some(&installed), settings);
+        memory::return_to_system(Some(&installed), None, settings);
         let planned_bytes = MemoryPlan::new(&checkpoint, &options).map_or(0, |plan| plan.total_bytes());
         return Err(GaveWay { planned_bytes }.into());
     }
-    let model = outcome?;
+    let (model, seals) = outcome?;
     model.engine.attach_disk(disk_cache)?;
     in_use.add_kernel_ready_copy(&packed::folder(&options.cache_folder, checkpoint.folder()));
-    Ok(Loaded { model, residence: Residence { options, in_use } })
+    if checkpoint.base_folder().is_some() {
+        in_use.add(&packed::experts_path(&options.cache_folder, &checkpoint));
+    }
+    let auditor =
+        Auditor::start(seals).context("cannot start the thread that checks the kernel-ready copy")?;
+    Ok(Loaded { model, residence: Residence { options, in_use, auditor } })
 }
 
-/// Loads the weights and the tokenizer side by side, and starts the engine.
+/// Loads the weights and the tokenizer side by side, and starts the engine. The seals are those of the weights.
 fn start_engine(
     installed: Installed,
     checkpoint: &Checkpoint,
     settings: &Settings,
     load_model: LoadModel,
     progress: Progress,
-) -> anyhow::Result<LoadedModel> {
+) -> anyhow::Result<(LoadedModel, Vec<Seal>)> {
     let options = Options { progress, ..models::engine_options(settings)? };
     let sources = settings.tokenizer_sources()?;
     let default_sampling = installed.default_sampling()?;
@@ -177,9 +187,11 @@ fn start_engine(
     let root = installed.root();
     tracing::info!("vocabulary: {}", tokenizer.origin());
     let Installed { name, description, .. } = installed;
-    let engine = Engine::start(model?, tokenizer.clone())?;
+    let model = model?;
+    let seals = model.seals.clone();
+    let engine = Engine::start(model, tokenizer.clone())?;
     if settings.model.known_answers && !options.progress.is_cancelled() {
         known_answers::check_once(&engine, &options.progress);
     }
-    Ok(LoadedModel { name, description, root, engine, tokenizer, default_sampling })
+    Ok((LoadedModel { name, description, root, engine, tokenizer, default_sampling }, seals))
 }

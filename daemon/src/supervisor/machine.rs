@@ -43,6 +43,8 @@ pub struct Machine {
     pub yielded_bytes: Option<u64>,
     /// Whether the first load has ended in a settled state.
     pub has_started: bool,
+    /// The last model was freed because its kernel-ready copy was damaged.
+    pub is_repairing: bool,
     pub last_activity: Activity,
     pub commands: CommandQueue,
     pub warnings: Warnings,
@@ -73,6 +75,7 @@ impl Machine {
             settings: settings.clone(),
             has_started: false,
             loaded_folder: None,
+            audit: None,
             load_health: LoadHealth::NotLoading,
         };
         let mut machine = Self {
@@ -88,6 +91,7 @@ impl Machine {
             idle_locks: None,
             yielded_bytes: None,
             has_started: false,
+            is_repairing: false,
             last_activity: Activity { time: Instant::now(), total_requests: 0 },
             commands: CommandQueue::default(),
             events,
@@ -181,6 +185,7 @@ impl Machine {
         self.snapshot.send_modify(|snapshot| {
             snapshot.has_started = self.has_started;
             snapshot.loaded_folder = loaded_model.map(|model| model.folder.clone());
+            snapshot.audit = self.residence.as_ref().map(|residence| residence.auditor.0.clone());
             snapshot.load_health = match state {
                 State::WaitingForDriver { .. } => LoadHealth::Alive,
                 State::Loading(load) => load.watch.health(),

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use gptoss_engine::checkpoint::Checkpoint;
 use gptoss_engine::packed;
 use gptoss_engine::units::Size;
 use rustix::fs::{Advice, fadvise};
@@ -74,16 +75,23 @@ pub fn given_back(available_before: u64, available_after: u64, planned: u64) -> 
 }
 
 /// Gives the system the memory that a freed model still occupies: free pages of the heap, and the page cache of
-/// its kernel-ready weights. On a GB10, CUDA reports the page cache as memory in use.
-pub fn return_to_system(model: Option<&Installed>, settings: &Settings) {
+/// its kernel-ready weights. On a GB10, CUDA reports the page cache as memory in use. Experts that the `next` model
+/// shares stay, which makes a switch between a base and its adapters quick.
+pub fn return_to_system(model: Option<&Installed>, next: Option<&Installed>, settings: &Settings) {
     crate::heap::trim();
     let Some(model) = model else { return };
     let Ok(checkpoint_folder) = model.folder.canonicalize() else { return };
     let Ok(cache_folder) = settings.cache_folder() else { return };
-    let Ok(entries) = fs::read_dir(packed::folder(&cache_folder, &checkpoint_folder)) else { return };
-    for entry in entries.flatten() {
-        // A failure does no harm: pages that stay are still the first that the system takes back.
-        let _ = fs::File::open(entry.path()).map(|file| fadvise(file, 0, None, Advice::DontNeed));
+    let experts_of =
+        |model: &Installed| Some(packed::experts_path(&cache_folder, &Checkpoint::open(&model.folder).ok()?));
+    let kept = next.and_then(experts_of);
+    let own_files =
+        fs::read_dir(packed::folder(&cache_folder, &checkpoint_folder)).into_iter().flatten().flatten();
+    for path in own_files.map(|entry| entry.path()).chain(experts_of(model)) {
+        if kept.as_ref() != Some(&path) {
+            // A failure does no harm: pages that stay are still the first that the system takes back.
+            let _ = fs::File::open(path).map(|file| fadvise(file, 0, None, Advice::DontNeed));
+        }
     }
 }
 

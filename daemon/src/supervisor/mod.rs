@@ -7,6 +7,7 @@
 //! The rest of the daemon holds a [`Supervisor`], which sends commands to the task. Requests never talk to it.
 //! They see only the [`ModelSlot`], which it fills and empties.
 
+mod audit;
 mod commands;
 mod hangs;
 mod in_place;
@@ -36,6 +37,7 @@ use gptoss_engine::known_answers::{self, Examination};
 use gptoss_kernels::PAGE_TOKENS;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use audit::Audit;
 use hangs::LoadHealth;
 pub use loading::{BadCheckpoint, LoadModel};
 use machine::Machine;
@@ -66,6 +68,8 @@ struct Snapshot {
     /// Whether the first load has ended in a state that the daemon can stay in.
     has_started: bool,
     loaded_folder: Option<PathBuf>,
+    /// That of the loaded model.
+    audit: Option<Arc<Audit>>,
     load_health: LoadHealth,
 }
 
@@ -160,6 +164,13 @@ impl Supervisor {
     pub async fn check_model(&self) -> anyhow::Result<Examination> {
         let engine = self.slot.engine().context("no model is loaded; `gptoss status` says why")?;
         on_a_thread(move || Ok(known_answers::examine(&engine)?)).await
+    }
+
+    /// Checks the loaded model's kernel-ready copy against its digests. The task packs a damaged one again.
+    pub async fn check_copy(&self) -> anyhow::Result<()> {
+        let audit =
+            self.snapshot.borrow().audit.clone().context("no model is loaded; `gptoss status` says why")?;
+        on_a_thread(move || audit.check()).await
     }
 
     /// Fetches a model, and shows the progress in the status. A daemon that has no model then finds it by itself.

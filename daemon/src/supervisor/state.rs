@@ -100,6 +100,7 @@ pub enum FreeCause {
     Idle,
     Unload,
     Switch { next: Target },
+    Damage,
     LowMemory { before: Memory, planned_bytes: u64 },
 }
 
@@ -173,6 +174,7 @@ impl State {
             | Self::Freeing(FreeCause::Unload)
             | Self::Empty(Vacancy::Unloaded) => (Shown::Unloaded, UNLOADED.into()),
             Self::Freeing(FreeCause::Idle) | Self::Empty(Vacancy::Idle) => (Shown::Idle, IDLE.into()),
+            Self::Freeing(cause @ FreeCause::Damage) => (Shown::Loading, cause.reason()),
             Self::Freeing(cause @ FreeCause::LowMemory { .. }) => (Shown::Waiting, cause.reason()),
             Self::Empty(Vacancy::WaitingForMemory(retry)) => (Shown::Waiting, retry.detail.clone()),
             Self::Empty(Vacancy::NoModel(retry)) => (Shown::NoModel, retry.detail.clone()),
@@ -190,6 +192,7 @@ impl FreeCause {
         match self {
             Self::Idle => IDLE.into(),
             Self::Unload | Self::Switch { .. } => UNLOADED.into(),
+            Self::Damage => "the model's kernel-ready copy was damaged, and is being packed again".into(),
             Self::LowMemory { before, .. } => format!(
                 "the model was unloaded because the machine had only {} of memory available, below the \
                  memory.floor of {}; it is loaded again once there is room",

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! WaitingForDriver ─► Finding ─► Loading ─► Ready ─► DrainingToSwitch, DrainingToUnload
-//!                      ▲   │      │  ▲        │ idle, or low memory      │
+//!                      ▲   │      │  ▲        │ idle, damage, low memory │
 //!                      │   ▼      ▼  │        ▼                          │
 //!                      Empty ◄────┘  └──── Freeing ◄─────────────────────┘
 //!                        ▲                    │
@@ -83,6 +83,7 @@ impl Machine {
 
             // Serving. Low memory waits for no request: on a GB10 the host hangs before the OOM killer acts.
             (Ready, Tick { shortage: Some(memory) }) => self.free_for_low_memory(memory),
+            (Ready, Tick { .. }) if self.damage().is_some() => self.free_to_repair()?,
             (Ready, Tick { .. }) if self.close_slot_if_idle() => self.free(FreeCause::Idle),
 
             // Switching, once the next model has been checked and packed.
@@ -97,6 +98,9 @@ impl Machine {
                 state
             }
             (DrainingToSwitch { next, .. }, Drained) => self.free(FreeCause::Switch { next }),
+            (DrainingToSwitch { next, .. }, Tick { .. }) if self.damage().is_some() => {
+                self.free(FreeCause::Switch { next })
+            }
             (DrainingToSwitch { .. }, DrainDeadline) => {
                 let cure = "raise service.switch_drain, or end them with `gptoss unload`";
                 let error = anyhow!("requests are still running, so nothing was changed; {cure}");
@@ -113,6 +117,8 @@ impl Machine {
             (DrainingToUnload { .. }, Drained | DrainDeadline | Tick { shortage: Some(_) }) => {
                 self.free(FreeCause::Unload)
             }
+            (DrainingToUnload { .. }, Tick { .. }) if self.damage().is_some() => self.free(FreeCause::Unload),
+            (Freeing(FreeCause::Damage), Freed) => self.find(LoadCause::Automatic),
             (Freeing(FreeCause::Switch { next }), Freed) => self.load(next, LoadCause::Switch),
             (Freeing(cause @ FreeCause::Idle), Freed) => {
                 tracing::info!("{}", cause.reason());

@@ -247,6 +247,7 @@ fn anyone_may_read_and_only_those_whom_polkit_admits_may_change() {
         "Load",
         "Pull s demo",
         "FlushCache",
+        "CheckCopy",
         "CheckModel",
         "Reload",
         "Usage u 1",

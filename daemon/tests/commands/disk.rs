@@ -58,7 +58,7 @@ fn a_damaged_checkpoint_is_not_imported() {
     user.run("import my+tune").fails(&["--as ORG/NAME"]);
     fs::write(user.path("my+tune").join(SHARD), "cut").unwrap();
     user.run("import my+tune --as acme/tune").fails(&[SHARD]);
-    user.run("import ./absent").fails(&["there is no folder"]);
+    user.run("import ./absent").fails(&["there is no file or folder"]);
     user.run("models").succeeds(&["There are no models"]);
 }
 

@@ -1,7 +1,8 @@
 //! The machine fails the daemon: each fault ends in a message that names it, and the next start serves.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use gptoss_engine::packed;
@@ -9,7 +10,7 @@ use gptoss_tests::stand_in::write_sparse_120b;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::json;
 
-use crate::appliance::{Appliance, eventually};
+use crate::appliance::{Appliance, complete, eventually};
 use crate::finding::write_checkpoint;
 use crate::mock_hub::{Fault, MockHub, SHARD};
 use crate::user::{BINARY, User, names_in};
@@ -51,6 +52,48 @@ fn weights_that_are_cut_while_they_serve_end_the_process_and_are_written_again()
     send(&daemon.url);
     daemon.process.wait().fails(&["a file of weights was cut while it was in use"]);
     assert_eq!(appliance.start().complete(seeded).1["choices"], before["choices"]);
+}
+
+/// Fills the start of the file with `byte`, as a disk might: its size and its date stay.
+fn corrupt(path: &Path, byte: u8) {
+    let file = File::options().write(true).open(path).unwrap();
+    let modified = file.metadata().unwrap().modified().unwrap();
+    file.write_all_at(&[byte; 4096], 0).unwrap();
+    file.set_modified(modified).unwrap();
+}
+
+#[test]
+fn a_silently_damaged_copy_is_noticed_and_packed_again() {
+    let appliance = Appliance::new(User::new(), &["acme/a"]);
+    appliance.configure("model.dense = 'int8'");
+    let scored = json!({"temperature": 0, "logprobs": 1});
+    let before = appliance.start().complete(scored.clone()).1["choices"].clone();
+    let experts = packed_folder(&appliance).join("experts");
+
+    corrupt(&experts, 0);
+    let doctor = || appliance.user.run("doctor --model acme/a");
+    doctor().fails(&["FAILED   digests", "experts is damaged"]);
+    doctor().fails(&["ok       digests", crate::tools::ONLY_THE_ANSWERS]);
+
+    corrupt(&experts, 0);
+    let mut daemon = appliance.start();
+    let mut await_repair = |cause: &dyn Fn()| {
+        cause();
+        daemon.process.after("is damaged in the 16 MiB from byte 0");
+        daemon.process.after("matches its digests");
+        assert_eq!(complete(&daemon.url, scored.clone()).1["choices"], before);
+    };
+    await_repair(&|| ());
+    await_repair(&|| {
+        corrupt(&experts, 0);
+        doctor().fails(&["FAILED   digests", "packing it again"]);
+    });
+    let url = appliance.status()["url"].as_str().unwrap().to_owned();
+    await_repair(&|| {
+        // This reaches the scales of the first matrix, which thus become NaN.
+        corrupt(&packed_folder(&appliance).join("dense-int8"), 0xff);
+        send(&url);
+    });
 }
 
 #[test]

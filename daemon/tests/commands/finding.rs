@@ -46,7 +46,7 @@ fn a_path_that_exists_is_never_taken_for_a_repository_but_does_not_hide_the_demo
     let user = User::new();
     fs::create_dir_all(user.path("tunes/mine")).unwrap();
     fs::write(user.path("tunes/mine/model.gguf"), "GGUF").unwrap();
-    user.run("plan --model tunes/mine").fails(&["does not read GGUF"]);
+    user.run("plan --model tunes/mine").fails(&["GGUF", "gptoss import"]);
     fs::create_dir(user.path("demo")).unwrap();
     user.run("plan --model demo").fails(&["gptoss pull demo"]);
 }
@@ -74,7 +74,7 @@ fn the_hugging_face_cache_is_found_wherever_its_variables_put_it() {
         assert_finds(&user, "acme/tune", "acme/tune", &snapshot);
         user.run("pull acme/tune").succeeds(&["snapshots/abc"]);
         fs::write(snapshot.join("config.json"), r#"{"model_type": "llama"}"#).unwrap();
-        user.run("pull acme/tune").fails(&["does not load", "llama"]);
+        user.run("pull acme/tune").fails(&["cannot import", "llama"]);
     }
 }
 

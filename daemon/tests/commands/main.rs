@@ -10,6 +10,7 @@ mod disk;
 mod disk_cache;
 mod faults;
 mod finding;
+mod importing;
 mod lan;
 mod manual;
 mod mock_hub;

@@ -47,6 +47,8 @@ pub struct Request {
     pub is_to_storage: bool,
     pub path: String,
     pub offset: usize,
+    /// Only a request for a file's header says where to stop.
+    pub last_byte: Option<usize>,
     pub token: Option<String>,
 }
 
@@ -54,7 +56,7 @@ pub struct Request {
 pub struct State {
     pub files: Files,
     pub commit: String,
-    /// Makes the model private.
+    /// Makes the model private. Any other token is refused, as an expired one is, even for a public model.
     pub token: Option<String>,
     /// What the listing says of the size of [`SHARD`].
     pub claimed_size: Option<u64>,
@@ -124,12 +126,12 @@ impl MockHub {
         self.state.lock().unwrap()
     }
 
-    /// Where each fetch from storage of a file whose name ends in `name` started.
+    /// Where each fetch from storage of a file whose name ends in `name` started, but for those of its header.
     pub fn offsets(&self, name: &str) -> Vec<usize> {
         let state = self.state();
         let fetches =
             state.requests.iter().filter(|request| request.is_to_storage && request.path.ends_with(name));
-        fetches.map(|request| request.offset).collect()
+        fetches.filter(|request| request.last_byte.is_none()).map(|request| request.offset).collect()
     }
 }
 
@@ -145,10 +147,12 @@ fn answer(mut stream: impl Read + Write, state: &Mutex<State>, is_to_storage: bo
     let head = read_head(&mut stream);
     let Some(path) = head.first().and_then(|line| line.split(' ').nth(1)) else { return Ok(()) };
     let header = |start: &str| head.iter().find_map(|line| line.strip_prefix(start));
+    let range = header("range: bytes=").and_then(|range| range.split_once('-'));
     let request = Request {
         is_to_storage,
         path: path.into(),
-        offset: header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap()),
+        offset: range.map_or(0, |(first, _)| first.parse().unwrap()),
+        last_byte: range.and_then(|(_, last)| last.parse().ok()),
         token: header("authorization: Bearer ").map(String::from),
     };
     let Reply { status, header, body, fault } = state.lock().unwrap().reply(request);
@@ -167,7 +171,7 @@ fn answer(mut stream: impl Read + Write, state: &Mutex<State>, is_to_storage: bo
 }
 
 fn is_large(name: &str) -> bool {
-    name.ends_with(".safetensors")
+    name.ends_with(".safetensors") || name.ends_with(".gguf")
 }
 
 impl State {
@@ -177,9 +181,7 @@ impl State {
         let json = |body: Value, header| Reply { body: body.to_string().into(), ..bare(200, header) };
         let (path, page) = request.path.split_once("?page=").unwrap_or((&request.path, "0"));
         match path.split('/').skip(1).collect::<Vec<_>>()[..] {
-            _ if !request.is_to_storage && self.token.is_some() && request.token != self.token => {
-                bare(401, "".into())
-            }
+            _ if !request.is_to_storage && request.token != self.token => bare(401, "".into()),
             ["api", "models", _, _, "revision", name] if name == "main" || name == self.commit => {
                 json(json!({"sha": self.commit}), "".into())
             }
@@ -194,7 +196,13 @@ impl State {
                 let origin = if is_large(name) { &self.storage } else { "" };
                 bare(302, format!("Location: {origin}/blobs/{name}\r\n"))
             }
-            ["blobs", name] => self.blob(name, request.offset),
+            ["blobs", name] => match request.last_byte {
+                Some(last) => Reply {
+                    body: self.files[name][..self.files[name].len().min(last + 1)].into(),
+                    ..bare(206, "".into())
+                },
+                None => self.blob(name, request.offset),
+            },
             _ => bare(404, "".into()),
         }
     }

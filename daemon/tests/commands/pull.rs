@@ -32,11 +32,15 @@ fn wait_for_bytes(path: &Path, count: u64) {
     assert!(has_them, "{} never had {count} bytes", path.display());
 }
 
-/// Leaves the first 1,000 bytes of the shard, as `kill -9` does.
+/// Leaves the first 1,000 bytes of the shard and all of the others, as `kill -9` does.
 fn kill_a_pull(hub: &MockHub, user: &User) {
     hub.state().faults.push_back(Fault::Stall(1000));
     let _pull = user.start("pull acme/tune");
-    wait_for_bytes(&user.model(".partial/acme--tune").join(SHARD), 1000);
+    // The shards come side by side, so those after the stalled one arrive too.
+    for (name, bytes) in CHECKPOINT.iter().filter(|(name, _)| name.ends_with(".safetensors")) {
+        let count = if name == SHARD { 1000 } else { bytes.len() as u64 };
+        wait_for_bytes(&user.model(".partial/acme--tune").join(name), count);
+    }
 }
 
 #[test]
@@ -63,7 +67,7 @@ fn a_killed_pull_installs_nothing_and_the_next_goes_on_from_there() {
     kill_a_pull(&hub, &user);
     user.run("plan --model acme/tune").fails(&["not installed", "gptoss pull acme/tune"]);
     user.run("pull acme/tune").succeeds(&[]);
-    assert_eq!(hub.offsets(".safetensors"), [0, 0, 1000, 0]);
+    assert_eq!(hub.offsets(".safetensors"), [0, 0, 0, 1000]);
     assert_holds(&user.model("acme--tune"), &CHECKPOINT);
 }
 
@@ -159,11 +163,12 @@ fn the_disk_must_hold_the_model_and_its_kernel_ready_copy_before_any_weights_are
 fn a_disk_that_takes_no_more_ends_the_pull_and_keeps_what_came() {
     let hub = MockHub::new();
     let user = User::of_hub(&hub.url);
+    kill_a_pull(&hub, &user);
     let with_small_files = "trap '' XFSZ; ulimit -f 64; exec \"$0\" pull acme/tune";
     let pull = user.spawn(Command::new("/bin/sh").args(["-c", with_small_files, BINARY]));
     pull.wait().fails(&["cannot write", ".safetensors", "another pull goes on"]);
     user.run("pull acme/tune").succeeds(&[]);
-    assert!(matches!(hub.offsets("model-00000-of-00002.safetensors")[..], [0, resumed] if resumed > 0));
+    assert!(matches!(hub.offsets(SHARD)[..], [0, 1000, resumed] if resumed > 1000));
     assert_holds(&user.model("acme--tune"), &CHECKPOINT);
 }
 
@@ -197,12 +202,11 @@ fn another_kind_of_model_is_refused_before_its_weights_are_fetched() {
     };
     let only = |name: &str| Files::from([(name.into(), b"{}".into())]);
     refused(&|hub| edit_json(hub, "config.json", |config| config["model_type"] = json!("llama")), "llama");
-    refused(
-        &|hub| edit_json(hub, "config.json", |config| config["quantization_config"] = json!(null)),
-        "MXFP4",
-    );
-    refused(&|hub| hub.state().files = only("tune.gguf"), "GGUF");
-    refused(&|hub| hub.state().files = only("adapter_config.json"), "merge it");
+    let in_4_bits =
+        |config: &mut Value| config["quantization_config"] = json!({"quant_method": "bitsandbytes"});
+    refused(&|hub| edit_json(hub, "config.json", in_4_bits), "bitsandbytes");
+    refused(&|hub| hub.state().files = only("tune.gguf"), "cut short");
+    refused(&|hub| hub.state().files = only("README.md"), "check the name");
     refused(&|hub| drop(hub.state().files.remove(SHARD)), SHARD);
 }
 
@@ -211,7 +215,8 @@ fn files_that_the_loader_refuses_are_not_installed() {
     let hub = MockHub::new();
     hub.state().files.insert(SHARD.into(), CHECKPOINT[SHARD][..5000].into());
     let user = User::of_hub(&hub.url);
-    user.run("pull acme/tune").fails(&["do not load", SHARD]);
+    user.run("pull acme/tune").fails(&["cut download", SHARD]);
+    assert!(hub.offsets("").is_empty());
     assert!(!user.model("acme--tune").exists());
 }
 

@@ -75,6 +75,21 @@ fn a_login_page_in_place_of_the_hub_is_named() {
 }
 
 #[test]
+fn an_expired_saved_token_is_named_and_the_pull_goes_on_without_it() {
+    let hub = MockHub::new();
+    let logged_in = || {
+        let user = User::of_hub(&hub.url);
+        std::fs::create_dir_all(user.path(".cache/huggingface")).unwrap();
+        std::fs::write(user.path(".cache/huggingface/token"), "hf_expired").unwrap();
+        user
+    };
+    logged_in().run("pull acme/tune").succeeds(&["huggingface/token, so the pull goes on without it"]);
+    logged_in().with("HF_TOKEN", "hf_given").run("pull acme/tune").fails(&["the token in HF_TOKEN is valid"]);
+    hub.state().token = Some("hf_secret".into());
+    logged_in().run("pull acme/tune").fails(&["401", "huggingface/token is valid"]);
+}
+
+#[test]
 fn the_token_goes_to_the_hub_and_nowhere_else() {
     let hub = MockHub::new();
     hub.state().token = Some("hf_secret".into());

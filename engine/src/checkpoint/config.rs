@@ -11,6 +11,8 @@ const MAX_EXPERTS: usize = 128;
 const MAX_LAYERS: usize = 1024;
 const MAX_WIDTH: usize = 1 << 17;
 const MAX_TOKENS: usize = 1 << 24;
+/// Keys by which `transformers` would compute something else, and the one value of each that the kernels have.
+const FIXED: [(&str, f64); 2] = [("swiglu_alpha", 1.702), ("partial_rotary_factor", 1.0)];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -78,6 +80,7 @@ impl Config {
             None if fields.get("num_experts").is_some() => Naming::Original,
             None => return Err("`model_type` is missing, and gptoss runs only \"gpt_oss\" models".into()),
         };
+        check_fixed(fields)?;
         let head = fields.count(&["head_dim"], MAX_WIDTH)?;
         let query_heads = fields.count(&["num_attention_heads"], MAX_WIDTH)?;
         let kv_heads = fields.count(&["num_key_value_heads"], MAX_WIDTH / HEAD_DIM / GQA_GROUP)?;
@@ -113,6 +116,25 @@ impl Config {
             naming,
             tied_lm_head: fields.flag("tie_word_embeddings")?.unwrap_or(false),
         })
+    }
+}
+
+fn check_fixed(config: Fields<'_>) -> Result<(), String> {
+    let nested = ["rope_parameters", "rope_scaling"].into_iter().filter_map(|key| config.get(key));
+    for fields in nested.map(Fields).chain([config]) {
+        for (key, fixed) in FIXED {
+            if let Some(found) = fields.positive(key)?
+                && found as f32 != fixed as f32
+            {
+                return Err(format!("`{key}` is {found}, but the kernels compute only with {fixed}"));
+            }
+        }
+    }
+    match config.get("quantization_config").and_then(|settings| Fields(settings).get("quant_method")) {
+        Some(method) if method != "mxfp4" => Err(format!(
+            "`quant_method` is {method}, which gptoss does not read; export the model in MXFP4 or in 16 bits"
+        )),
+        _ => Ok(()),
     }
 }
 
@@ -247,14 +269,19 @@ impl Yarn {
 
 /// Whether a `config.json` is a draft model's, whatever model it was made for.
 pub fn describes_draft_model(config: &Value) -> bool {
-    let is_eagle = |name: &Value| name.as_str().is_some_and(|name| name.to_lowercase().contains("eagle"));
-    config["architectures"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .chain([&config["speculators_model_type"]])
-        .any(is_eagle)
+    is_of_family(config, "eagle")
+        || describes_dflash(config)
         || ["eagle_config", "draft_vocab_size"].iter().any(|key| !config[key].is_null())
+}
+
+pub fn describes_dflash(config: &Value) -> bool {
+    is_of_family(config, "dflash") || !config["dflash_config"].is_null()
+}
+
+fn is_of_family(config: &Value, family: &str) -> bool {
+    let architectures = config["architectures"].as_array().into_iter().flatten();
+    let mut names = architectures.chain([&config["speculators_model_type"]]).filter_map(Value::as_str);
+    names.any(|name| name.to_lowercase().contains(family))
 }
 
 #[cfg(test)]
@@ -303,6 +330,9 @@ mod tests {
             ("rope_scaling", json!({"rope_type": "linear"}), "\"linear\""),
             ("vocab_size", json!(-1), "`vocab_size` is -1"),
             ("swiglu_limit", json!("7"), "positive number"),
+            ("swiglu_alpha", json!(1.0), "`swiglu_alpha` is 1"),
+            ("rope_parameters", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor` is 0.5"),
+            ("quantization_config", json!({"quant_method": "bitsandbytes"}), "\"bitsandbytes\""),
         ] {
             let message = changed(key, value).unwrap_err();
             assert!(message.contains(words), "{key}: {message}");

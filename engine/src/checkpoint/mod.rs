@@ -1,29 +1,37 @@
 //! Opens a checkpoint as it was published, and checks every tensor before any is used.
 
+pub mod adapter;
+mod catalog;
 mod config;
 mod published;
+mod reading;
 mod shard;
 mod tensors;
 mod write;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::Range;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use adapter::Adapter;
+pub(crate) use catalog::{Catalog, Place, float_of};
 pub use config::{Config, describes_draft_model};
-pub(crate) use config::{Fields, llama_rope};
+pub(crate) use config::{Fields, describes_dflash, llama_rope};
 use gptoss_kernels::Shape;
 pub use published::Published;
+use reading::Located;
+pub(crate) use reading::Tensor;
 use rustix::io::Errno;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-pub(crate) use shard::Shard;
 pub use shard::map;
+pub(crate) use shard::{Shard, Stamp, check_stamp, stamp};
 pub use tensors::{Dtype, Naming, Role, TensorSpec, tensor_specs};
+pub(crate) use write::shard_header;
 pub use write::write;
 
-const CONFIG: &str = "config.json";
+pub(crate) const CONFIG: &str = "config.json";
 const INDEX: &str = "model.safetensors.index.json";
 const WHAT_TO_FETCH: &str =
     "`gptoss pull gpt-oss-20b` or `gptoss pull gpt-oss-120b` fetches the published safetensors";
@@ -43,7 +51,7 @@ impl CheckpointError {
         Self { path: path.to_owned(), problem: problem.into(), may_pass: false }
     }
 
-    fn unreadable(path: &Path, error: &io::Error) -> Self {
+    pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Self {
         let cure = match error.kind() {
             io::ErrorKind::NotFound => "the checkpoint is incomplete, so fetch it again",
             _ => "make sure that it is a file which this user may read",
@@ -70,62 +78,60 @@ impl CheckpointError {
 
 pub struct Checkpoint {
     folder: PathBuf,
+    /// The folder of the shards. For an adapter, that is its base's.
+    shards_folder: PathBuf,
     config: Config,
     shards: Vec<Shard>,
     located: HashMap<(Role, usize), Vec<Located>>,
+    adapter: Option<Adapter>,
 }
 
-struct Located {
-    spec: TensorSpec,
-    shard: usize,
-    range: Range<usize>,
-}
-
-/// A checked tensor in its mapped shard.
-#[derive(Clone, Copy)]
-pub(crate) struct Tensor<'a> {
-    shard: &'a Shard,
-    located: &'a Located,
-}
-
-impl<'a> Tensor<'a> {
-    pub fn bytes(self) -> &'a [u8] {
-        self.shard.data(self.located.range.clone())
-    }
-
-    /// To be called before `range` of the bytes is read.
-    pub fn fetch(self, range: Range<usize>) -> Result<(), CheckpointError> {
-        self.shard.fetch(self.in_shard(range))
-    }
-
-    /// Says that `range` of the bytes will not be read again soon.
-    pub fn release(self, range: Range<usize>) {
-        self.shard.release(self.in_shard(range));
-    }
-
-    fn in_shard(self, range: Range<usize>) -> Range<usize> {
-        self.located.range.start + range.start..self.located.range.start + range.end
-    }
-
-    pub fn error(self, problem: &str) -> CheckpointError {
-        CheckpointError::new(&self.shard.path, format!("`{}` {problem}", self.located.spec.name))
-    }
+/// Whose weights a kernel-ready file is packed from.
+pub(crate) struct Origin<'a> {
+    pub folder: &'a Path,
+    /// Changes whenever one of those weights might have.
+    pub fingerprint: [u8; 32],
 }
 
 impl Checkpoint {
+    /// `folder` holds a checkpoint, or an adapter that has been installed.
     pub fn open(folder: &Path) -> Result<Self, CheckpointError> {
+        match adapter::linked_base(folder)? {
+            Some(base) => Self::open_shards_of(&base, folder)?.with_adapter(folder),
+            None => Self::open_shards_of(folder, folder),
+        }
+    }
+
+    fn open_shards_of(folder: &Path, config_folder: &Path) -> Result<Self, CheckpointError> {
         let names = file_names(folder)?;
-        let path = folder.join(CONFIG);
-        let config =
-            Config::parse(&read_json(&path)?).map_err(|problem| CheckpointError::new(&path, problem))?;
+        let config = read_config(config_folder)?.1;
         let shards = open_named(folder, &names)?;
         let located = locate(folder, &config, &shards)?;
-        let folder = folder.canonicalize().map_err(|error| CheckpointError::unreadable(folder, &error))?;
-        Ok(Self { folder, config, shards, located })
+        let folder = canonical(folder)?;
+        Ok(Self { shards_folder: folder.clone(), folder, config, shards, located, adapter: None })
+    }
+
+    /// The model that the adapter in `folder` makes of this one.
+    pub fn with_adapter(self, folder: &Path) -> Result<Self, CheckpointError> {
+        if self.adapter.is_some() {
+            let problem = "it is an adapter itself, and cannot be the base of another; name its own base";
+            return Err(CheckpointError::new(&self.folder, problem));
+        }
+        let adapter = Some(Adapter::open(folder, &self.config)?);
+        Ok(Self { folder: canonical(folder)?, adapter, ..self })
     }
 
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// For an adapter, the folder of its base.
+    pub fn base_folder(&self) -> Option<&Path> {
+        self.adapter.is_some().then_some(&self.shards_folder)
+    }
+
+    fn adapter(&self) -> Option<&Adapter> {
+        self.adapter.as_ref()
     }
 
     /// The name of its folder.
@@ -144,34 +150,63 @@ impl Checkpoint {
 
     /// The size of all tensors.
     pub fn bytes(&self) -> u64 {
-        self.located.values().flatten().map(|located| located.range.len() as u64).sum()
+        self.located.values().flatten().map(|located| located.place.range.len() as u64).sum()
     }
 
     /// The tensors that make up `role`, in the order of their rows.
     pub(crate) fn tensors(&self, role: Role, layer: usize) -> impl Iterator<Item = Tensor<'_>> {
         let role = if role == Role::LmHead && self.config.tied_lm_head { Role::Embedding } else { role };
-        self.located[&(role, layer)]
-            .iter()
-            .map(|located| Tensor { shard: &self.shards[located.shard], located })
+        self.located[&(role, layer)].iter().map(|located| Tensor { checkpoint: self, located })
     }
 
     /// Changes whenever a weight might have.
     pub(crate) fn fingerprint(&self) -> [u8; 32] {
+        let Some(adapter) = &self.adapter else { return self.fingerprint_of_shards() };
+        let hash = Sha256::new().chain_update(self.fingerprint_of_shards());
+        let hash = hash.chain_update(bytemuck::cast_slice(&adapter.shard.stamp));
+        hash.chain_update(&adapter.settings).finalize().into()
+    }
+
+    fn fingerprint_of_shards(&self) -> [u8; 32] {
         let mut hash = Sha256::new().chain_update([u8::from(self.config.tied_lm_head)]);
         self.shards.iter().for_each(|shard| hash.update(bytemuck::cast_slice(&shard.stamp)));
         hash.finalize().into()
     }
 
-    pub(crate) fn check_unchanged(&self) -> Result<(), CheckpointError> {
-        let changed = self.shards.iter().find(|shard| !shard.is_unchanged());
-        changed.map_or(Ok(()), |shard| Err(CheckpointError::changed(&shard.path)))
+    pub(crate) fn origin(&self) -> Origin<'_> {
+        Origin { folder: &self.folder, fingerprint: self.fingerprint() }
     }
+
+    /// An adapter that leaves the experts alone has those of its base.
+    pub(crate) fn origin_of_experts(&self) -> Origin<'_> {
+        if self.adapter().is_some_and(Adapter::changes_experts) {
+            return self.origin();
+        }
+        Origin { folder: &self.shards_folder, fingerprint: self.fingerprint_of_shards() }
+    }
+
+    pub(crate) fn check_unchanged(&self) -> Result<(), CheckpointError> {
+        let mut shards = self.shards.iter().chain(self.adapter().map(|adapter| &adapter.shard));
+        shards.try_for_each(Shard::check_unchanged)
+    }
+}
+
+fn canonical(folder: &Path) -> Result<PathBuf, CheckpointError> {
+    folder.canonicalize().map_err(|error| CheckpointError::unreadable(folder, &error))
+}
+
+/// The folder's `config.json`, as it is written and as it is understood.
+pub(crate) fn read_config(folder: &Path) -> Result<(Value, Config), CheckpointError> {
+    let path = folder.join(CONFIG);
+    let written = read_json(&path)?;
+    let config = Config::parse(&written).map_err(|problem| CheckpointError::new(&path, problem))?;
+    Ok((written, config))
 }
 
 /// Also says what a folder holds when it is plainly something other than a checkpoint.
 fn file_names(folder: &Path) -> Result<BTreeSet<String>, CheckpointError> {
     let refuse = |problem: String| Err(CheckpointError::new(folder, problem));
-    let gguf = format!("gptoss does not read GGUF; {WHAT_TO_FETCH}");
+    let gguf = "GGUF is not served as it is; convert it once with `gptoss import`".to_owned();
     let names: BTreeSet<String> = match fs::read_dir(folder) {
         Ok(entries) => entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect(),
         Err(_) if folder.extension().is_some_and(|extension| extension == "gguf") => return refuse(gguf),
@@ -183,8 +218,8 @@ fn file_names(folder: &Path) -> Result<BTreeSet<String>, CheckpointError> {
     let has = |ending| names.iter().any(|name| name.ends_with(ending));
     let has_weights =
         names.iter().any(|name| name.ends_with(".safetensors") && !name.starts_with("adapter_"));
-    if names.contains("adapter_config.json") && !(names.contains(CONFIG) && has_weights) {
-        refuse("it holds only an adapter; merge that into its base model, and export the result with MXFP4 experts".into())
+    if names.contains(adapter::SETTINGS) && !(names.contains(CONFIG) && has_weights) {
+        refuse("it holds only an adapter; join it to its base with `gptoss import`".into())
     } else if !has(".safetensors") && has(".gguf") {
         refuse(gguf)
     } else if !has(".safetensors") && !names.contains(INDEX) {
@@ -202,7 +237,16 @@ fn open_named(folder: &Path, names: &BTreeSet<String>) -> Result<Vec<Shard>, Che
     shard_names(folder, names)?.into_iter().map(|name| Shard::open(&folder.join(name))).collect()
 }
 
+/// `None` if there is no such file. A link to a file that has gone is a damaged checkpoint, and not one without it.
+pub(crate) fn read_json_if_present(path: &Path) -> Result<Option<Value>, CheckpointError> {
+    if path.exists() || path.is_symlink() { read_json(path).map(Some) } else { Ok(None) }
+}
+
 pub(crate) fn read_json(path: &Path) -> Result<Value, CheckpointError> {
+    read_json_as(path)
+}
+
+pub(crate) fn read_json_as<Contents: DeserializeOwned>(path: &Path) -> Result<Contents, CheckpointError> {
     let bytes = fs::read(path).map_err(|error| CheckpointError::unreadable(path, &error))?;
     serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
         .map_err(|error| CheckpointError::new(path, format!("it is not JSON ({error}); fetch it again")))
@@ -234,45 +278,18 @@ fn locate(
     config: &Config,
     shards: &[Shard],
 ) -> Result<HashMap<(Role, usize), Vec<Located>>, CheckpointError> {
-    let mut stored = BTreeMap::new();
-    for (index, shard) in shards.iter().enumerate() {
-        for (name, info) in shard.header.tensors() {
-            // The second is how Unsloth and bitsandbytes name them.
-            if name.ends_with("experts.gate_up_proj") || name.contains("experts.gate_up_projs.") {
-                let problem = "its experts are stored dequantised; export the model again with MXFP4 experts, as \
-                               `gate_up_proj_blocks` and `gate_up_proj_scales`";
-                return Err(CheckpointError::new(&shard.path, problem));
-            }
-            if let Some((other, _)) = stored.insert(name.clone(), (index, info)) {
-                let problem =
-                    format!("{name:?} is also in {}; remove the stray file", shards[other].path.display());
-                return Err(CheckpointError::new(&shard.path, problem));
-            }
-        }
+    let mut catalog = Catalog::new(folder, shards)?;
+    if let Some(shard) = catalog.shard_with_dequantised_experts() {
+        let problem = "its experts are stored dequantised; convert them to MXFP4 once with `gptoss import`";
+        return Err(CheckpointError::new(&shard.path, problem));
     }
-    let cure = format!("the weights and {CONFIG} must be of one model, whole");
-    let mut located: HashMap<_, Vec<_>> = HashMap::new();
+    let mut located: HashMap<_, Vec<Located>> = HashMap::new();
     for spec in tensor_specs(config) {
-        let missing = || CheckpointError::new(folder, format!("no file holds `{}`; {cure}", spec.name));
-        let (shard, info) = stored.remove(&spec.name).ok_or_else(missing)?;
-        if (info.dtype, &info.shape) != (spec.dtype, &spec.shape) {
-            let cure =
-                if info.dtype == spec.dtype { &cure } else { "export the model in the published types" };
-            let found = format!("{} {:?}", info.dtype, info.shape);
-            let wanted = format!("{} {:?}", spec.dtype, spec.shape);
-            return Err(CheckpointError::new(
-                &shards[shard].path,
-                format!("`{}` is {found}, but must be {wanted}; {cure}", spec.name),
-            ));
-        }
-        let range = info.data_offsets.0..info.data_offsets.1;
-        located.entry((spec.role, spec.layer)).or_default().push(Located { spec, shard, range });
+        let place = catalog.claim(&spec.name, spec.dtype, &spec.shape)?;
+        let of_role = located.entry((spec.role, spec.layer)).or_default();
+        let first_row = of_role.iter().map(|earlier| earlier.spec.rows()).sum();
+        of_role.push(Located { spec: TensorSpec { dtype: place.dtype, ..spec }, place, first_row });
     }
-    match stored.first_key_value() {
-        None => Ok(located),
-        Some((name, &(shard, _))) => Err(CheckpointError::new(
-            &shards[shard].path,
-            format!("{name:?} has no place in the model; {cure}"),
-        )),
-    }
+    catalog.finish()?;
+    Ok(located)
 }

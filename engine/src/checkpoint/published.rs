@@ -19,6 +19,13 @@ impl Published {
         [Self::GptOss20b, Self::GptOss120b].into_iter().find(has_shape)
     }
 
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::GptOss20b => "gpt-oss-20b",
+            Self::GptOss120b => "gpt-oss-120b",
+        }
+    }
+
     /// The keys of the published `config.json` that describe the model.
     pub fn config(self) -> Value {
         let (layers, experts) = match self {

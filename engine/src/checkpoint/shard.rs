@@ -25,9 +25,14 @@ pub struct Shard {
 /// Size, and the times of the last write and the last change: any rewrite of the file moves one.
 pub type Stamp = [i64; 5];
 
-fn stamp(file: &File) -> std::io::Result<Stamp> {
+pub fn stamp(file: &File) -> std::io::Result<Stamp> {
     let status = file.metadata()?;
     Ok([status.size() as i64, status.mtime(), status.mtime_nsec(), status.ctime(), status.ctime_nsec()])
+}
+
+/// Fails if `file`, which is at `path`, has changed since it had the stamp `before`.
+pub fn check_stamp(file: &File, before: Stamp, path: &Path) -> Result<(), CheckpointError> {
+    if stamp(file).is_ok_and(|now| now == before) { Ok(()) } else { Err(CheckpointError::changed(path)) }
 }
 
 /// Maps a whole file for reading.
@@ -65,8 +70,8 @@ impl Shard {
         }
     }
 
-    pub fn is_unchanged(&self) -> bool {
-        stamp(&self.file).is_ok_and(|now| now == self.stamp)
+    pub fn check_unchanged(&self) -> Result<(), CheckpointError> {
+        check_stamp(&self.file, self.stamp, &self.path)
     }
 
     /// Lets go of the memory behind `range`, so that weights are not resident twice. Both calls are hints.

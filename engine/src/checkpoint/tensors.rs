@@ -36,6 +36,29 @@ pub enum Role {
     DownBias,
 }
 
+impl Role {
+    /// For the blocks of MXFP4, the role of their scales.
+    pub fn scales(self) -> Option<Self> {
+        match self {
+            Self::GateUpBlocks => Some(Self::GateUpScales),
+            Self::DownBlocks => Some(Self::DownScales),
+            _ => None,
+        }
+    }
+
+    pub fn is_scales(self) -> bool {
+        matches!(self, Self::GateUpScales | Self::DownScales)
+    }
+
+    pub fn is_mxfp4(self) -> bool {
+        self.scales().is_some() || self.is_scales()
+    }
+
+    pub fn is_of_experts(self) -> bool {
+        self.is_mxfp4() || matches!(self, Self::GateUpBias | Self::DownBias)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorSpec {
     pub name: String,
@@ -49,6 +72,39 @@ pub struct TensorSpec {
 impl TensorSpec {
     pub fn bytes(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
+    }
+
+    /// A row is the weights of one output, or one value of a bias or another vector. The experts' rows follow
+    /// each other.
+    pub fn rows(&self) -> usize {
+        if self.role.is_of_experts() { self.shape[0] * self.shape[1] } else { self.shape[0] }
+    }
+
+    /// The weights in a row.
+    pub fn columns(&self) -> usize {
+        if self.role.is_mxfp4() {
+            return self.shape[2] * BLOCK;
+        }
+        self.shape.iter().product::<usize>() / self.rows()
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.bytes() / self.rows()
+    }
+
+    /// Unsloth can make a linear module of each expert. This is the name of one expert's share of the tensor there.
+    pub fn name_of_linear_expert(&self, expert: usize) -> Option<String> {
+        let (projection, part) = self.name.rsplit_once('_')?;
+        match part {
+            "blocks" => Some(format!("{projection}s.{expert}.weight")),
+            "bias" => Some(format!("{projection}s.{expert}.bias")),
+            _ => None,
+        }
+    }
+
+    /// Beside such experts, the router's tensors have these names.
+    pub fn name_of_linear_router(&self) -> Option<String> {
+        self.name.contains(".router.").then(|| self.name.replace(".router.", ".router.linear."))
     }
 }
 
@@ -97,12 +153,11 @@ pub fn tensor_specs(config: &Config) -> Vec<TensorSpec> {
     let spec = |(layer, &(role, root, original, shape)): (Option<usize>, &(Role, &str, &str, &[usize]))| {
         let (prefix, name) =
             if config.naming == Naming::Root { ("model.layers", root) } else { ("block", original) };
-        let quantised = matches!(role, GateUpBlocks | GateUpScales | DownBlocks | DownScales);
         (!name.is_empty()).then(|| TensorSpec {
             name: layer.map_or(name.to_owned(), |layer| format!("{prefix}.{layer}.{name}")),
             role,
             layer: layer.unwrap_or(0),
-            dtype: if quantised { Dtype::U8 } else { Dtype::BF16 },
+            dtype: if role.is_mxfp4() { Dtype::U8 } else { Dtype::BF16 },
             shape: shape.to_vec(),
         })
     };

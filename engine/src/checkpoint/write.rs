@@ -17,23 +17,9 @@ pub fn write<E: From<io::Error>>(
     mut fill: impl FnMut(&TensorSpec, &mut [u8]) -> Result<(), E>,
 ) -> Result<(), E> {
     let specs = tensor_specs(&Config::parse(config).map_err(io::Error::other)?);
-    let mut header = Map::from_iter([("__metadata__".to_owned(), json!({"format": "pt"}))]);
-    let mut end = 0;
-    for spec in &specs {
-        let offsets = [end, end + spec.bytes()];
-        header.insert(
-            spec.name.clone(),
-            json!({"dtype": spec.dtype, "shape": spec.shape, "data_offsets": offsets}),
-        );
-        end = offsets[1];
-    }
-    let mut header = Value::Object(header).to_string().into_bytes();
-    header.resize(header.len().next_multiple_of(8), b' ');
-
     fs::create_dir_all(folder)?;
     let mut file = files::create_partial(&folder.join("model.safetensors.partial"))?;
-    file.write_all(&(header.len() as u64).to_le_bytes())?;
-    file.write_all(&header)?;
+    file.write_all(&shard_header(&specs))?;
     let mut bytes = Vec::new();
     for spec in &specs {
         bytes.clear();
@@ -43,4 +29,21 @@ pub fn write<E: From<io::Error>>(
     }
     files::publish(file, &folder.join("model.safetensors"))?;
     Ok(fs::write(folder.join(CONFIG), format!("{config:#}\n"))?)
+}
+
+/// All that comes before the data in a safetensors file that holds `specs`, one after the other.
+pub fn shard_header(specs: &[TensorSpec]) -> Vec<u8> {
+    let mut header = Map::from_iter([("__metadata__".to_owned(), json!({"format": "pt"}))]);
+    let mut end = 0;
+    for spec in specs {
+        let offsets = [end, end + spec.bytes()];
+        header.insert(
+            spec.name.clone(),
+            json!({"dtype": spec.dtype, "shape": spec.shape, "data_offsets": offsets}),
+        );
+        end = offsets[1];
+    }
+    let mut header = Value::Object(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    [&(header.len() as u64).to_le_bytes(), &header[..]].concat()
 }

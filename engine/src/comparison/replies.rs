@@ -27,7 +27,7 @@ pub struct Sample {
     /// How many tokens all prompts start with. They are computed once.
     shared_tokens: usize,
     reply_tokens: usize,
-    stop_tokens: [u32; 3],
+    stop_tokens: std::sync::Arc<[u32]>,
 }
 
 impl Sample {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::events::{EventWriter, MessageKind};
 use super::header::{Body, Header, Marker, Place};
 use super::{Opening, Section, TextKind};
-use crate::tokenizer::Controls;
+use crate::tokenizer::Tokenizer;
 
 /// A control token, by what it does to the structure of a reply.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,7 +19,8 @@ pub(super) enum Control {
 }
 
 impl Control {
-    pub fn of(token: u32, ids: &Controls) -> Option<Self> {
+    pub fn of(token: u32, tokenizer: &Tokenizer) -> Option<Self> {
+        let ids = tokenizer.controls();
         [
             (ids.start, Self::Start),
             (ids.channel, Self::Marker(Marker::Channel)),
@@ -27,11 +28,10 @@ impl Control {
             (ids.message, Self::Message),
             (ids.end, Self::End),
             (ids.call, Self::Call),
-            (ids.r#return, Self::Return),
-            (ids.end_of_text, Self::Return),
         ]
         .into_iter()
         .find_map(|(id, control)| (id == token).then_some(control))
+        .or_else(|| tokenizer.stop_tokens().contains(&token).then_some(Self::Return))
     }
 
     pub fn is_stop(self) -> bool {

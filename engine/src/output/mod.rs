@@ -97,7 +97,7 @@ impl OutputParser {
     ///
     /// Tokens after a stop token are parsed as a further reply. After a stop string nothing more is parsed.
     pub fn push(&mut self, token: u32, out: &mut Vec<Delta>) -> Option<Ending> {
-        let control = Control::of(token, self.tokenizer.controls());
+        let control = Control::of(token, &self.tokenizer);
         if self.writer.stopped_at.is_none() {
             match control {
                 Some(control) => self.push_control(control),

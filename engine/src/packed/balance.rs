@@ -5,10 +5,9 @@ use std::collections::HashMap;
 
 use gptoss_kernels::layout::ROW_MULTIPLE;
 use gptoss_kernels::layout::balance::{ColumnSquares, column_exponents};
-use gptoss_kernels::number::bf16_values;
 
 use super::contents::{Contents, Layout};
-use super::convert::ConvertError;
+use super::convert::{ConvertError, strips_of};
 use crate::checkpoint::{Checkpoint, CheckpointError, Role};
 use crate::progress::Progress;
 
@@ -51,18 +50,18 @@ fn exponents_after(checkpoint: &Checkpoint, norm: Role, layer: usize) -> Result<
     };
     let mut strips = Vec::new();
     for tensor in checkpoint.tensors(matrix, layer) {
-        tensor.fetch(0..tensor.bytes().len())?;
-        strips.extend(tensor.bytes().chunks(ROW_MULTIPLE * 2 * shape.hidden));
+        strips.extend(strips_of(0..tensor.spec().rows()).map(|rows| (tensor, rows)));
     }
     // One naming has a tensor for each projection and the other has one for all, but no strip spans two projections.
     let mut strips = strips.into_iter();
     let mut projections = Vec::new();
     for rows in projection_rows {
         let mut squares = ColumnSquares::new(shape.hidden);
-        strips.by_ref().take(rows.div_ceil(ROW_MULTIPLE)).for_each(|strip| squares.add(strip));
+        for (tensor, rows) in strips.by_ref().take(rows.div_ceil(ROW_MULTIPLE)) {
+            squares.add(&tensor.read(rows)?);
+        }
         projections.push(squares);
     }
     let norm = checkpoint.tensors(norm, layer).next().expect("a checkpoint has every norm");
-    norm.fetch(0..norm.bytes().len())?;
-    Ok(column_exponents(&projections, &bf16_values(norm.bytes()).collect::<Vec<_>>()))
+    Ok(column_exponents(&projections, &norm.read(0..shape.hidden)?))
 }

@@ -9,6 +9,7 @@ use gptoss_kernels::{
     Bytes, GQA_GROUP, Layer, Linear, LmHead, Matrix, MatrixLayout, Shape, WeightDtype, Weights,
 };
 
+use super::convert::WINDOW_BYTES;
 use crate::checkpoint::Role;
 
 /// Sections start on a boundary that suits any load or copy of any device.
@@ -16,7 +17,7 @@ const ALIGNMENT: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
-    /// This many BF16 values, as published.
+    /// This many BF16 values, in the published order.
     Plain(usize),
     Tiled(MatrixLayout),
     /// For a norm, this many bytes: the powers of two by which the columns of the matrix after it have grown.
@@ -106,6 +107,11 @@ impl Contents {
 
     pub fn bytes(&self) -> usize {
         self.sections.last().map_or(0, |section| section.range.end.next_multiple_of(ALIGNMENT))
+    }
+
+    /// The number of windows in which the file is written.
+    pub(super) fn windows(&self) -> usize {
+        self.bytes().div_ceil(WINDOW_BYTES)
     }
 
     /// The bytes before the embedding, of which a model only ever reads the rows that it meets.

@@ -1,7 +1,8 @@
 //! The kernel-ready weights: written once from the checkpoint into the cache folder, and mapped from then on.
 //!
 //! A file is its sections, then a trailer that names the format, the state of the checkpoint and the file's own
-//! date. It gets its name only when it is whole and on disk, and is written again whenever the trailer does not match.
+//! date, and ends with the digests of the sections. It gets its name only when it is whole and on disk, and is written
+//! again whenever the trailer does not match.
 
 mod balance;
 mod contents;
@@ -23,16 +24,19 @@ use gptoss_kernels::layout::balance::column_scales;
 use gptoss_kernels::{Bytes, Shape, WeightDtype, Weights};
 pub use other_dense::bytes_beyond;
 pub use pages::Pages;
-pub use seal::Seal;
+pub use seal::{Damage, Seal};
 use sha2::{Digest, Sha256};
 
-use crate::checkpoint::{Checkpoint, CheckpointError, Role};
+use crate::checkpoint::{Checkpoint, CheckpointError, Origin, Role};
 use crate::files;
 use crate::progress::{LoadStage, Progress};
 use crate::units::Size;
 
 /// Changes with the layout of a matrix or a file, or with how weights are rounded.
-pub(crate) const FORMAT: &str = "gptoss packed 3\n";
+pub(crate) const FORMAT: &str = "gptoss packed 4\n";
+/// The verdicts that are measured on the kernel-ready weights, and kept beside them.
+pub(crate) const DENSE_VERDICT: &str = "dense.json";
+pub(crate) const KNOWN_ANSWERS_VERDICT: &str = "known-answers.json";
 
 #[derive(Debug, thiserror::Error)]
 pub enum PackError {
@@ -57,6 +61,13 @@ pub fn bytes(shape: &Shape, dense: WeightDtype) -> u64 {
     Contents::of(shape, dense).iter().map(|contents| contents.bytes() as u64).sum()
 }
 
+/// Those of `bytes` that `checkpoint` does not share with a base.
+pub fn own_bytes(checkpoint: &Checkpoint, dense: WeightDtype) -> u64 {
+    let [experts, others] = Contents::of(checkpoint.shape(), dense);
+    let has_own_experts = checkpoint.origin_of_experts().folder == checkpoint.folder();
+    (others.bytes() + if has_own_experts { experts.bytes() } else { 0 }) as u64
+}
+
 /// Those of `bytes` that are read at every step: all but the embedding, in which the host looks rows up.
 pub fn bytes_before_embedding(shape: &Shape, dense: WeightDtype) -> u64 {
     Contents::of(shape, dense).iter().map(|contents| contents.bytes_before_embedding() as u64).sum()
@@ -68,6 +79,12 @@ pub fn folder(cache_folder: &Path, checkpoint_folder: &Path) -> PathBuf {
     let name = checkpoint_folder.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().take(40).collect();
     cache_folder.join("packed").join(format!("{name}-{}", &digest[..16]))
+}
+
+/// The file of the experts. An adapter that leaves them alone has its base's.
+pub fn experts_path(cache_folder: &Path, checkpoint: &Checkpoint) -> PathBuf {
+    let [experts, _] = files_of(checkpoint, WeightDtype::Int8, cache_folder);
+    experts.path()
 }
 
 /// The weights, and the files that they are views of.
@@ -126,10 +143,9 @@ pub fn open(
     cache_folder: &Path,
     progress: &Progress,
 ) -> Result<Packed, PackError> {
-    let store = Store { checkpoint, progress, folder: folder(cache_folder, checkpoint.folder()) };
-    let files = Contents::of(checkpoint.shape(), dense);
-    if files.iter().any(|contents| store.current(contents).is_none()) {
-        store.pack(&files)?;
+    let files = files_of(checkpoint, dense, cache_folder);
+    if files.iter().any(|file| file.current().is_none()) {
+        pack(checkpoint, &files, progress)?;
     }
     if progress.is_cancelled() {
         return Err(PackError::Cancelled);
@@ -137,98 +153,155 @@ pub fn open(
     let mut mapped = Vec::new();
     let mut pages = Pages::default();
     let mut seals = Vec::new();
-    for contents in files {
-        let failure = |error| store.failure(error);
-        let Some(file) = store.current(&contents) else {
-            return Err(failure(io::Error::other("they changed while they were opened")));
-        };
-        seals.push(Seal::new(&file, store.folder.join(&contents.file_name)).map_err(failure)?);
-        let bytes = pages.map(file, contents.bytes_before_embedding()).map_err(failure)?;
-        for section in contents.sections {
-            let section_bytes = bytes.slice(section.range.clone());
-            mapped.push((section, section_bytes));
+    for file in &files {
+        let failure = |error| file.failure(error);
+        let seal =
+            file.current().ok_or_else(|| failure(io::Error::other("they changed while they were opened")))?;
+        let handle = seal.file().try_clone().map_err(failure)?;
+        let bytes = pages.map(handle, file.contents.bytes_before_embedding()).map_err(failure)?;
+        seals.push(seal);
+        for section in &file.contents.sections {
+            mapped.push((section.clone(), bytes.slice(section.range.clone())));
         }
     }
     Ok(Packed { weights: view(checkpoint.shape(), mapped.clone()), pages, seals, sections: mapped })
 }
 
-/// One checkpoint's folder of kernel-ready files.
-struct Store<'a> {
-    checkpoint: &'a Checkpoint,
-    progress: &'a Progress,
-    folder: PathBuf,
+/// The seals of those files that [`open`] would use as they are.
+pub fn current(checkpoint: &Checkpoint, dense: WeightDtype, cache_folder: &Path) -> Vec<Seal> {
+    files_of(checkpoint, dense, cache_folder).iter().filter_map(PackedFile::current).collect()
 }
 
-impl Store<'_> {
+/// The bytes that [`open`] would have to write.
+pub fn bytes_to_pack(checkpoint: &Checkpoint, dense: WeightDtype, cache_folder: &Path) -> u64 {
+    let files = files_of(checkpoint, dense, cache_folder);
+    files.iter().filter(|file| file.current().is_none()).map(|file| file.contents.bytes() as u64).sum()
+}
+
+/// Checks the files of one model against their digests, for as long as `should_go_on` says so. A damaged file is
+/// removed, so that the next load packs it again.
+pub fn verify(seals: &[Seal], should_go_on: impl Fn() -> bool) -> Result<(), Damage> {
+    let mut outcome = Ok(());
+    for seal in seals {
+        let Err(damage) = seal.verify(&should_go_on) else { continue };
+        if let Err(error) = seal.remove_file() {
+            tracing::warn!("cannot remove {:?}, which is damaged: {error}", seal.path());
+        }
+        outcome = outcome.and(Err(damage));
+    }
+    if outcome.is_err() {
+        // These verdicts may have been measured on the damaged weights. Most often a folder has neither.
+        for (seal, name) in
+            seals.iter().flat_map(|seal| [(seal, DENSE_VERDICT), (seal, KNOWN_ANSWERS_VERDICT)])
+        {
+            let _ = fs::remove_file(seal.path().with_file_name(name));
+        }
+    }
+    outcome
+}
+
+/// One kernel-ready file, which need not exist.
+struct PackedFile {
+    contents: Contents,
+    folder: PathBuf,
+    /// Of the weights that it is packed from.
+    fingerprint: [u8; 32],
+}
+
+fn files_of(checkpoint: &Checkpoint, dense: WeightDtype, cache_folder: &Path) -> [PackedFile; 2] {
+    let file = |contents, origin: Origin| PackedFile {
+        contents,
+        folder: folder(cache_folder, origin.folder),
+        fingerprint: origin.fingerprint,
+    };
+    let [experts, others] = Contents::of(checkpoint.shape(), dense);
+    [file(experts, checkpoint.origin_of_experts()), file(others, checkpoint.origin())]
+}
+
+fn pack(checkpoint: &Checkpoint, files: &[PackedFile; 2], progress: &Progress) -> Result<(), PackError> {
+    // Every process locks a base's folder before an adapter's, so no two wait for each other.
+    let mut locks = Vec::new();
+    for of_folder in files.chunk_by(|left, right| left.folder == right.folder) {
+        locks.push(lock(&of_folder[0].folder, progress).map_err(|error| of_folder[0].failure(error))?);
+    }
+    let stale: Vec<&PackedFile> = files.iter().filter(|file| file.current().is_none()).collect();
+    let Some(last) = stale.last() else { return Ok(()) };
+    // They are of no use now, and their space may be needed. Most often they do not exist.
+    for file in &stale {
+        let _ = fs::remove_file(file.partial_path());
+        let _ = fs::remove_file(file.path());
+    }
+
+    let needed = Size(stale.iter().map(|file| file.contents.bytes() as u64).sum());
+    let disk = rustix::fs::statvfs(&last.folder).map_err(|error| last.failure(error.into()))?;
+    let free = Size(disk.f_bavail.saturating_mul(disk.f_frsize));
+    if free < needed {
+        return Err(PackError::NoRoom { folder: last.folder.clone(), needed, free });
+    }
+    progress.report(LoadStage::StartingToPack { size: needed, folder: last.folder.clone() });
+    let start = Instant::now();
+    for file in stale {
+        file.write(checkpoint, progress)?;
+    }
+    tracing::info!("packed in {:.1} s", start.elapsed().as_secs_f64());
+    Ok(())
+}
+
+/// Keeps two processes from packing into one folder at once.
+fn lock(folder: &Path, progress: &Progress) -> io::Result<File> {
+    fs::create_dir_all(folder)?;
+    let lock = File::open(folder)?;
+    if lock.try_lock().is_err() {
+        progress.report(LoadStage::WaitingToPack { folder: folder.to_owned() });
+        lock.lock()?;
+    }
+    Ok(lock)
+}
+
+impl PackedFile {
+    fn path(&self) -> PathBuf {
+        self.folder.join(&self.contents.file_name)
+    }
+
+    fn partial_path(&self) -> PathBuf {
+        self.folder.join("partial")
+    }
+
     fn failure(&self, error: io::Error) -> PackError {
         PackError::Storage { folder: self.folder.clone(), error }
     }
 
-    fn trailer(&self, modified: i64) -> Vec<u8> {
-        [FORMAT.as_bytes(), &self.checkpoint.fingerprint(), &modified.to_le_bytes()].concat()
+    /// The trailer up to its digests.
+    fn label(&self, modified: i64) -> Vec<u8> {
+        [FORMAT.as_bytes(), &self.fingerprint, &modified.to_le_bytes()].concat()
     }
 
-    /// The file, if it is whole, as we wrote it, and of this checkpoint as it is now.
-    fn current(&self, contents: &Contents) -> Option<File> {
-        let file = File::open(self.folder.join(&contents.file_name)).ok()?;
-        let expected = self.trailer(file.metadata().ok()?.mtime());
-        let mut found = vec![0; expected.len()];
-        file.read_exact_at(&mut found, contents.bytes() as u64).ok()?;
-        (found == expected).then_some(file)
+    /// The file, if it is whole, as we wrote it, and of its weights as they are now.
+    fn current(&self) -> Option<Seal> {
+        let file = File::open(self.path()).ok()?;
+        let label = self.label(file.metadata().ok()?.mtime());
+        let mut trailer = vec![0; label.len() + size_of::<u32>() * self.contents.windows()];
+        file.read_exact_at(&mut trailer, self.contents.bytes() as u64).ok()?;
+        let digests = trailer.strip_prefix(&label[..])?.as_chunks().0;
+        let digests = digests.iter().map(|&digest| u32::from_le_bytes(digest)).collect();
+        Seal::new(file, self.path(), self.contents.bytes(), digests).ok()
     }
 
-    fn pack(&self, files: &[Contents]) -> Result<(), PackError> {
-        let _lock = self.lock().map_err(|error| self.failure(error))?;
-        let stale: Vec<&Contents> =
-            files.iter().filter(|contents| self.current(contents).is_none()).collect();
-        if stale.is_empty() {
-            return Ok(());
-        }
-        let partial = self.folder.join("partial");
-        // They are of no use now, and their space may be needed. Most often they do not exist.
-        let _ = fs::remove_file(&partial);
-        for contents in &stale {
-            let _ = fs::remove_file(self.folder.join(&contents.file_name));
-        }
-
-        let needed = Size(stale.iter().map(|contents| contents.bytes() as u64).sum());
-        let disk = rustix::fs::statvfs(&self.folder).map_err(|error| self.failure(error.into()))?;
-        let free = Size(disk.f_bavail.saturating_mul(disk.f_frsize));
-        if free < needed {
-            return Err(PackError::NoRoom { folder: self.folder.clone(), needed, free });
-        }
-        self.progress.report(LoadStage::StartingToPack { size: needed, folder: self.folder.clone() });
-        let start = Instant::now();
-        for contents in stale {
-            self.write(contents, &partial)?;
-        }
-        tracing::info!("packed in {:.1} s", start.elapsed().as_secs_f64());
-        Ok(())
-    }
-
-    /// Keeps two processes from packing one checkpoint at once.
-    fn lock(&self) -> io::Result<File> {
-        fs::create_dir_all(&self.folder)?;
-        let lock = File::open(&self.folder)?;
-        if lock.try_lock().is_err() {
-            self.progress.report(LoadStage::WaitingToPack { folder: self.folder.clone() });
-            lock.lock()?;
-        }
-        Ok(lock)
-    }
-
-    fn write(&self, contents: &Contents, partial: &Path) -> Result<(), PackError> {
-        let partial = files::create_partial(partial).map_err(|error| self.failure(error))?;
+    fn write(&self, checkpoint: &Checkpoint, progress: &Progress) -> Result<(), PackError> {
+        let contents = &self.contents;
+        let partial = files::create_partial(&self.partial_path()).map_err(|error| self.failure(error))?;
         let file = partial.as_file();
-        balance::measure(self.checkpoint, contents, self.progress)
-            .and_then(|exponents| convert(self.checkpoint, contents, &exponents, file, self.progress))
-            .map_err(|error| pack_error(self.checkpoint, error, |error| self.failure(error)))?;
-        self.checkpoint.check_unchanged()?;
+        let digests = balance::measure(checkpoint, contents, progress)
+            .and_then(|exponents| convert(checkpoint, contents, &exponents, file, progress))
+            .map_err(|error| pack_error(checkpoint, error, |error| self.failure(error)))?;
+        checkpoint.check_unchanged()?;
         // In the past, so that any later write moves it, and even, since some file systems keep no finer dates.
         let modified = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(2) & !1;
-        file.write_all_at(&self.trailer(modified as i64), contents.bytes() as u64)
+        let mut trailer = self.label(modified as i64);
+        trailer.extend(digests.into_iter().flat_map(u32::to_le_bytes));
+        file.write_all_at(&trailer, contents.bytes() as u64)
             .and_then(|()| file.set_modified(UNIX_EPOCH + Duration::from_secs(modified)))
             .map_err(|error| self.failure(error))?;
-        files::publish(partial, &self.folder.join(&contents.file_name)).map_err(|error| self.failure(error))
+        files::publish(partial, &self.path()).map_err(|error| self.failure(error))
     }
 }

@@ -1,18 +1,34 @@
-//! Notices when another program writes to a file of weights that is in use.
+//! Notices when a file of weights that is in use is no longer what was packed: by its date at every step, and by
+//! its digests when they are checked.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::num::NonZero;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use gptoss_kernels::DeviceError;
+use rustix::fs::{Advice, fadvise};
 
-/// The state of a file when it was mapped.
-pub struct Seal {
+use super::convert::WINDOW_BYTES;
+use crate::checkpoint::stamp;
+
+/// The state of a file when it was mapped. Clones are of the same open file.
+#[derive(Clone)]
+pub struct Seal(Arc<Sealed>);
+
+struct Sealed {
     file: File,
     path: PathBuf,
     state: FileState,
+    /// The size of the file without its trailer.
+    bytes: usize,
+    /// The CRC-32 of each window, as it was in memory when it was packed.
+    digests: Vec<u32>,
+    is_in_doubt: AtomicBool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -26,27 +42,85 @@ fn state(file: &File) -> io::Result<FileState> {
     Ok(FileState { bytes: status.len(), modified: status.modified()? })
 }
 
+/// A kernel-ready file does not hold what was packed.
+#[derive(Debug, thiserror::Error)]
+#[error("{} is damaged in the {} MiB from byte {offset}: {cause}", path.display(), WINDOW_BYTES >> 20)]
+pub struct Damage {
+    path: PathBuf,
+    offset: usize,
+    cause: String,
+}
+
 impl Seal {
-    pub(super) fn new(file: &File, path: PathBuf) -> io::Result<Self> {
-        Ok(Self { state: state(file)?, file: file.try_clone()?, path })
+    pub(super) fn new(file: File, path: PathBuf, bytes: usize, digests: Vec<u32>) -> io::Result<Self> {
+        let state = state(&file)?;
+        Ok(Self(Arc::new(Sealed { file, path, state, bytes, digests, is_in_doubt: AtomicBool::new(false) })))
+    }
+
+    pub(super) fn file(&self) -> &File {
+        &self.0.file
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0.path
     }
 
     /// Tells this file from any other, and from an earlier one in its place.
     pub fn fingerprint(&self) -> String {
-        // A copy's date is in whole seconds, and can be set. Its change time is neither.
-        let changed = self.file.metadata().ok().map(|status| (status.ctime(), status.ctime_nsec()));
-        format!("{:?} {:?} {changed:?}", self.path, self.state)
+        format!("{:?} {:?}", self.path(), stamp(self.file()).ok())
     }
 
     /// A write moves the date before it changes a byte, so whatever was computed before this passes is right.
     /// Removing or replacing the file is harmless: its mapping keeps the old bytes.
     pub fn check(&self) -> Result<(), DeviceError> {
-        if state(&self.file).is_ok_and(|now| now == self.state) {
+        if state(self.file()).is_ok_and(|now| now == self.0.state) {
             return Ok(());
         }
         Err(DeviceError::Failed(format!(
             "another program changed {} while it was in use; the next start writes it again",
-            self.path.display()
+            self.path().display()
         )))
+    }
+
+    /// Notes that the model has computed something that sound weights would not give.
+    pub(crate) fn raise_doubt(&self) {
+        self.0.is_in_doubt.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether doubt was raised since the last call.
+    pub fn take_doubt(&self) -> bool {
+        self.0.is_in_doubt.swap(false, Ordering::Relaxed)
+    }
+
+    /// Reads the file and compares it with its digests, for as long as `should_go_on` says so.
+    pub fn verify(&self, should_go_on: impl Fn() -> bool) -> Result<(), Damage> {
+        let Sealed { file, path, bytes, digests, .. } = &*self.0;
+        let mut buffer = vec![0; 1 << 20];
+        for (offset, &digest) in (0..).step_by(WINDOW_BYTES).zip(digests).take_while(|_| should_go_on()) {
+            let damage = |cause: String| Damage { path: path.clone(), offset, cause };
+            let end = (offset + WINDOW_BYTES).min(*bytes);
+            let mut hasher = crc32fast::Hasher::new();
+            for start in (offset..end).step_by(buffer.len()) {
+                let length = buffer.len().min(end - start);
+                let piece = &mut buffer[..length];
+                file.read_exact_at(piece, start as u64).map_err(|error| damage(error.to_string()))?;
+                hasher.update(piece);
+            }
+            // Weights that were copied to a GPU must not come back into memory. Pages that are mapped stay.
+            let _ = fadvise(file, offset as u64, NonZero::new((end - offset) as u64), Advice::DontNeed);
+            if hasher.finalize() != digest {
+                return Err(damage("they differ from their digest".into()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the file, so that the next load packs it again. One that has taken its place already stays.
+    pub(super) fn remove_file(&self) -> io::Result<()> {
+        let own = self.file().metadata()?;
+        match self.path().metadata() {
+            Ok(named) if (named.dev(), named.ino()) == (own.dev(), own.ino()) => fs::remove_file(self.path()),
+            _ => Ok(()),
+        }
     }
 }

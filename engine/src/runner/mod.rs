@@ -192,6 +192,9 @@ impl Runner {
         let Some(batch) = self.in_flight.take() else { return Ok(None) };
         let samples = self.timed(|device| device.collect())?;
         self.check_seals()?;
+        if samples.iter().any(Result::is_err) {
+            self.seals.iter().for_each(Seal::raise_doubt);
+        }
         let started = batch.started.max(self.last_collected);
         self.last_collected = self.now();
         let took = self.last_collected - started;

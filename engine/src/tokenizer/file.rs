@@ -62,6 +62,7 @@ impl TokenizerFile {
             vocabulary: self.decode_tokens().and_then(Vocabulary::new).map_err(invalid)?,
             splitter: Splitter::custom(&self.pattern).map_err(invalid)?,
             controls: self.controls,
+            stop_tokens: self.controls.stop_tokens(),
             names: self.controls.named().to_vec(),
             default_effort: self.default_effort,
             bare_final_header: self.bare_final_header,

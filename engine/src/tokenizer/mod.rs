@@ -1,6 +1,7 @@
 //! The tokenizer: text to token ids and back, in o200k or in the vocabulary that a checkpoint brings.
 
 mod bpe;
+mod declared;
 mod file;
 mod limit;
 mod o200k;
@@ -11,12 +12,15 @@ use std::borrow::Cow;
 use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::CheckpointError;
 use crate::effort::Effort;
 use bpe::Vocabulary;
+pub use declared::{COMPARED_FILES, bytes_of_spelling};
+pub(crate) use declared::{GENERATION_CONFIG, check_chat_template};
 pub use file::{FILE_NAME, TokenizerFile};
 pub use limit::EncodeLimit;
 pub use o200k::Sources;
@@ -37,6 +41,11 @@ pub struct Controls {
 }
 
 impl Controls {
+    /// `<|end|>` is not among them: it only ends a message.
+    fn stop_tokens(&self) -> Arc<[u32]> {
+        [self.r#return, self.call, self.end_of_text].into()
+    }
+
     fn named(&self) -> [(&'static str, u32); 8] {
         [
             ("<|start|>", self.start),
@@ -66,6 +75,8 @@ pub enum TokenizerError {
     Invalid { path: PathBuf, problem: String },
     #[error("the built-in o200k vocabulary cannot be loaded: {0}. Install gptoss again")]
     BuiltIn(String),
+    #[error(transparent)]
+    Declared(#[from] CheckpointError),
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -87,6 +98,7 @@ pub struct Tokenizer {
     vocabulary: Vocabulary,
     splitter: Splitter,
     controls: Controls,
+    stop_tokens: Arc<[u32]>,
     /// Every token that has a name instead of text: the controls, and o200k's `<|startoftext|>`.
     names: Vec<(&'static str, u32)>,
     default_effort: Option<Effort>,
@@ -97,13 +109,30 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// The tokenizer with the checkpoint's own vocabulary if `folder` holds one, or else o200k.
+    /// The tokenizer with the checkpoint's own vocabulary if `folder` holds one, or else o200k. It has the checkpoint's
+    /// stop tokens, and fails if the checkpoint's other files ask for another tokenizer or chat template.
     pub fn for_checkpoint(folder: &Path, sources: &Sources) -> Result<Self, TokenizerError> {
-        let path = folder.join(FILE_NAME);
-        match read_if_present(&path)? {
-            Some(json) => file::load(&json, &path),
-            None => Self::o200k(sources),
-        }
+        Self::with_vocabulary_of(folder, folder, sources)
+    }
+
+    /// As [`Self::for_checkpoint`], for an adapter in `folder` that takes its vocabulary from another.
+    pub fn with_vocabulary_of(
+        vocabulary_folder: &Path,
+        folder: &Path,
+        sources: &Sources,
+    ) -> Result<Self, TokenizerError> {
+        let path = vocabulary_folder.join(FILE_NAME);
+        let mut tokenizer = match read_if_present(&path)? {
+            Some(json) => file::load(&json, &path)?,
+            None => {
+                let o200k = Self::o200k(sources)?;
+                o200k.check_declared_tokenizer(folder)?;
+                o200k
+            }
+        };
+        declared::check_declared_template(folder)?;
+        tokenizer.add_declared_stop_tokens(folder)?;
+        Ok(tokenizer)
     }
 
     /// The tokenizer of gpt-oss, with its vocabulary from the first of `sources` that has it, or else the
@@ -187,9 +216,9 @@ impl Tokenizer {
         &self.controls
     }
 
-    /// The tokens that end a reply. `<|end|>` is not among them: it only ends a message.
-    pub fn stop_tokens(&self) -> [u32; 3] {
-        [self.controls.r#return, self.controls.call, self.controls.end_of_text]
+    /// The tokens that end a reply: Harmony's three, and any that the checkpoint adds.
+    pub fn stop_tokens(&self) -> Arc<[u32]> {
+        self.stop_tokens.clone()
     }
 
     /// The effort that the checkpoint asks for when nobody else names one.

@@ -93,6 +93,7 @@ fn assemble(mut tokens: Vec<Vec<u8>>, origin: String) -> Result<Tokenizer, Strin
         vocabulary: Vocabulary::new(tokens)?,
         splitter: Splitter::o200k()?,
         controls: CONTROLS,
+        stop_tokens: CONTROLS.stop_tokens(),
         names: CONTROLS.named().into_iter().chain([START_OF_TEXT]).collect(),
         default_effort: None,
         bare_final_header: false,

@@ -72,7 +72,7 @@ fn a_control_tokens_name_is_text_unless_controls_are_asked_for() {
 
 #[test]
 fn ids_without_text_have_no_bytes_but_have_a_spelling() {
-    assert_eq!((O200K.len(), O200K.stop_tokens()), (201_088, [200_002, 200_012, 199_999]));
+    assert_eq!((O200K.len(), O200K.stop_tokens()), (201_088, [200_002, 200_012, 199_999].into()));
     let ids = [200_007, 200_013, u32::MAX];
     assert!(ids.iter().all(|&id| O200K.bytes(id).is_empty()));
     assert_eq!(spell(&O200K, &ids), "<|end|><|reserved_200013|><|reserved_4294967295|>");

@@ -5,8 +5,6 @@
 //! same, gives the same product exactly. Its weights then get more codes, and the outlier is smaller among the
 //! activations too. No column is scaled down, which measured four times the KL divergence on a trained model.
 
-use crate::number::{self, bf16_values};
-
 /// A column grows by at most two to this power.
 const MAX_EXPONENT: f32 = 8.0;
 /// A channel that the norm's weight still leaves too large grows past the other columns, by this power of its excess.
@@ -22,10 +20,10 @@ impl ColumnSquares {
         Self(vec![0.0; columns])
     }
 
-    /// Adds whole rows of BF16.
-    pub fn add(&mut self, rows: &[u8]) {
-        for row in rows.chunks_exact(2 * self.0.len()) {
-            for (sum, value) in self.0.iter_mut().zip(bf16_values(row)) {
+    /// Adds whole rows.
+    pub fn add(&mut self, rows: &[f32]) {
+        for row in rows.chunks_exact(self.0.len()) {
+            for (sum, value) in self.0.iter_mut().zip(row) {
                 *sum += f64::from(value * value);
             }
         }
@@ -65,31 +63,20 @@ pub fn column_scales(exponents: &[u8]) -> Vec<f32> {
     exponents.iter().map(|&exponent| f32::from(exponent).exp2()).collect()
 }
 
-/// Whole rows of BF16, with each column multiplied by its scale.
-pub fn scale_columns(rows: &[u8], scales: &[f32]) -> Vec<u8> {
-    let mut scaled = vec![0; rows.len()];
-    for (scaled, row) in scaled.chunks_exact_mut(2 * scales.len()).zip(rows.chunks_exact(2 * scales.len())) {
-        for ((scaled, &value), scale) in
-            scaled.as_chunks_mut().0.iter_mut().zip(row.as_chunks().0).zip(scales)
-        {
-            // A power of two leaves the low half zero.
-            *scaled = (((number::from_bf16(value) * scale).to_bits() >> 16) as u16).to_le_bytes();
-        }
+/// Multiplies each column of some whole rows by its scale.
+pub fn scale_columns(rows: &mut [f32], scales: &[f32]) {
+    for row in rows.chunks_exact_mut(scales.len()) {
+        row.iter_mut().zip(scales).for_each(|(value, scale)| *value *= scale);
     }
-    scaled
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn bf16(values: &[f32]) -> Vec<u8> {
-        values.iter().flat_map(|&value| number::to_bf16(value)).collect()
-    }
-
     fn squares(row: [f32; 9]) -> ColumnSquares {
         let mut squares = ColumnSquares::new(row.len());
-        squares.add(&bf16(&row));
+        squares.add(&row);
         squares
     }
 
@@ -104,7 +91,8 @@ mod tests {
 
     #[test]
     fn scaling_is_exact() {
-        let scaled = scale_columns(&bf16(&[1.5, -0.375, 3.0, 0.0]), &column_scales(&[0, 3]));
-        assert_eq!(scaled, bf16(&[1.5, -3.0, 3.0, 0.0]));
+        let mut rows = [1.5, -0.375, 3.0, 0.0];
+        scale_columns(&mut rows, &column_scales(&[0, 3]));
+        assert_eq!(rows, [1.5, -3.0, 3.0, 0.0]);
     }
 }

@@ -9,6 +9,7 @@ use crate::number::{self, BLOCK};
 #[derive(Clone, Copy)]
 pub enum Published<'a> {
     Bf16(&'a [u8]),
+    F32(&'a [f32]),
     Mxfp4 { blocks: &'a [u8], scales: &'a [u8] },
 }
 
@@ -19,7 +20,7 @@ pub struct BadWeight {
 }
 
 /// Lays `rows` of `source` out from the start of `strips`, which must be zeroed.
-/// MXFP4 is only ever moved; BF16 is rounded to `dtype`.
+/// MXFP4 is only ever moved; floats are rounded to `dtype`.
 pub fn pack(
     source: Published<'_>,
     rows: Range<usize>,
@@ -41,7 +42,11 @@ pub fn pack(
                     Published::Mxfp4 { blocks, scales } => {
                         place.put_mxfp4(&blocks.as_chunks().0[at], scales.as_chunks().0[at])
                     }
-                    Published::Bf16(bytes) => place.put_bf16(&bytes.as_chunks().0[at]),
+                    Published::Bf16(bytes) => {
+                        let pairs: &[[u8; 2]; SLAB_COLUMNS] = &bytes.as_chunks().0.as_chunks().0[at];
+                        place.put_floats(&pairs.map(number::from_bf16))
+                    }
+                    Published::F32(values) => place.put_floats(&values.as_chunks().0[at]),
                 };
                 if !is_finite {
                     return Err(BadWeight { row });
@@ -91,14 +96,12 @@ impl RowPlace<'_> {
     }
 
     #[inline(always)]
-    fn put_bf16(&mut self, bytes: &[u8; 2 * SLAB_COLUMNS]) -> bool {
-        let values: [f32; SLAB_COLUMNS] =
-            std::array::from_fn(|index| number::from_bf16(bytes.as_chunks().0[index]));
-        let [first, second]: &[[f32; BLOCK]; 2] = bytemuck::cast_ref(&values);
+    fn put_floats(&mut self, values: &[f32; SLAB_COLUMNS]) -> bool {
+        let [first, second]: &[[f32; BLOCK]; 2] = bytemuck::cast_ref(values);
         match self.dtype {
             WeightDtype::Bf16 => {
-                self.put_words(&bytemuck::pod_read_unaligned::<[u32; SLAB_COLUMNS / 2]>(bytes));
-                number::max_magnitude(first).is_finite() && number::max_magnitude(second).is_finite()
+                self.put_words(&bytemuck::cast::<_, [u32; SLAB_COLUMNS / 2]>(values.map(number::to_bf16)));
+                [first, second].iter().all(|block| number::max_magnitude(block) <= half::bf16::MAX.to_f32())
             }
             WeightDtype::Int8 => self.put_integers([number::to_int8(first), number::to_int8(second)]),
             WeightDtype::Int6 => self.put_integers([number::to_int6(first), number::to_int6(second)]),

@@ -1,6 +1,7 @@
 //! The settings file, and the parts of a checkpoint that describe its tensors.
 
 use std::fs;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use gptoss::settings::{Environment, Settings};
@@ -49,19 +50,39 @@ pub fn settings(input: &[u8]) -> bool {
     }
 }
 
-/// An input is `[config.json, the shard's header, the index or null]`, or else the shard's own bytes.
-pub fn checkpoints() -> Vec<Vec<u8>> {
-    let folder = tempfile::tempdir().unwrap();
+/// Returns its `config.json`.
+pub fn write_small_checkpoint(folder: &Path) -> Value {
     let mut config = Published::GptOss20b.config();
     let small = json!({
         "num_hidden_layers": 1, "layer_types": ["sliding_attention"], "num_local_experts": 4, "vocab_size": 320,
         "num_attention_heads": 8, "num_key_value_heads": 1, "hidden_size": 64, "intermediate_size": 64,
     });
     config.as_object_mut().unwrap().extend(small.as_object().unwrap().clone());
-    gptoss_engine::random::write(folder.path(), &config).unwrap();
-    let shard = fs::read(folder.path().join(SHARD)).unwrap();
-    let header = &shard[8..][..u64::from_le_bytes(*shard.first_chunk().unwrap()) as usize];
-    let header: Value = serde_json::from_slice(header).unwrap();
+    gptoss_engine::random::write(folder, &config).unwrap();
+    config
+}
+
+pub fn header_of(shard: &Path) -> Value {
+    let shard = fs::read(shard).unwrap();
+    serde_json::from_slice(&shard[8..][..u64::from_le_bytes(*shard.first_chunk().unwrap()) as usize]).unwrap()
+}
+
+/// Writes a shard with `header`, and with zeros for as much data as that asks for.
+pub fn write_shard(path: &Path, header: &Value) {
+    let tensors = header.as_object().into_iter().flatten();
+    let ends = tensors.filter_map(|(_, tensor)| tensor["data_offsets"][1].as_u64());
+    let data = ends.max().unwrap_or(0).min(MAX_DATA);
+    let header = header.to_string();
+    fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
+    let shard = fs::File::options().write(true).open(path).unwrap();
+    shard.set_len(8 + header.len() as u64 + data).unwrap();
+}
+
+/// An input is `[config.json, the shard's header, the index or null]`, or else the shard's own bytes.
+pub fn checkpoints() -> Vec<Vec<u8>> {
+    let folder = tempfile::tempdir().unwrap();
+    let config = write_small_checkpoint(folder.path());
+    let header = header_of(&folder.path().join(SHARD));
     let indexes = [Value::Null, json!({"weight_map": {"lm_head.weight": SHARD}})];
     indexes.map(|index| json!([config, header, index]).to_string().into()).into()
 }
@@ -75,17 +96,7 @@ pub fn checkpoint(input: &[u8]) -> bool {
             if !index.is_null() {
                 fs::write(path("model.safetensors.index.json"), index.to_string()).unwrap();
             }
-            let ends = header
-                .as_object()
-                .into_iter()
-                .flatten()
-                .filter_map(|(_, tensor)| tensor["data_offsets"][1].as_u64());
-            let data = ends.max().unwrap_or(0).min(MAX_DATA);
-            let header = header.to_string();
-            fs::write(path(SHARD), [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat())
-                .unwrap();
-            let shard = fs::File::options().write(true).open(path(SHARD)).unwrap();
-            shard.set_len(8 + header.len() as u64 + data).unwrap();
+            write_shard(&path(SHARD), &header);
         }
         Err(_) => {
             fs::write(path("config.json"), Published::GptOss20b.config().to_string()).unwrap();

@@ -2,6 +2,7 @@
 
 mod files;
 mod harmony;
+mod imports;
 pub mod mutation;
 mod requests;
 
@@ -18,7 +19,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 9] = [
     Target { name: "harmony", check: harmony::reply, seeds: harmony::replies },
     Target { name: "schema", check: harmony::schema, seeds: || lines(include_str!("../seeds/schema.jsonl")) },
     Target { name: "chat", check: requests::chat, seeds: || lines(include_str!("../seeds/chat.jsonl")) },
@@ -34,6 +35,8 @@ pub const TARGETS: [Target; 7] = [
     },
     Target { name: "settings", check: files::settings, seeds: files::settings_files },
     Target { name: "checkpoint", check: files::checkpoint, seeds: files::checkpoints },
+    Target { name: "gguf", check: imports::gguf, seeds: imports::ggufs },
+    Target { name: "adapter", check: imports::adapter, seeds: imports::adapters },
 ];
 
 /// A token for each byte.

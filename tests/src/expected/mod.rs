@@ -79,8 +79,11 @@ impl Expected {
     }
 
     fn load(name: &'static str) -> Self {
-        let path = fixture_path(&format!("{name}.json"));
-        let bytes = std::fs::read(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+        Self::read(name, &fixture_path(&format!("{name}.json")))
+    }
+
+    pub fn read(name: &'static str, path: &Path) -> Self {
+        let bytes = std::fs::read(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
         Self { name, ..serde_json::from_slice(&bytes).expect("a well-formed fixture") }
     }
 

@@ -3,6 +3,7 @@
 //! Nothing here uses the engine, so that a misreading of the format is not shared with the loader.
 
 mod architecture;
+pub mod exports;
 mod random;
 mod shards;
 mod sparse;

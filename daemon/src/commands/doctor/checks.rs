@@ -6,6 +6,8 @@ use serde::Serialize;
 
 use crate::status::Decision;
 
+pub const MATCHES_DIGESTS: &str = "the kernel-ready copy matches them";
+
 /// Each check displays as its name in the report.
 #[derive(Clone, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
@@ -20,6 +22,7 @@ pub enum Check {
     Checkpoint,
     #[strum(serialize = "vocabulary")]
     Tokenizer,
+    Digests,
     Disk,
     Memory,
     #[strum(serialize = "self-test")]

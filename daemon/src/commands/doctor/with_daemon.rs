@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use gptoss_engine::units::Size;
 
-use super::checks::{Check, Checks, Verdict, describe_device};
+use super::checks::{Check, Checks, MATCHES_DIGESTS, Verdict, describe_device};
 use super::machine;
 use crate::bus::{Daemon, Denied};
 use crate::settings::Settings;
@@ -79,6 +79,7 @@ fn check_model(checks: &mut Checks, daemon: &Daemon, status: &Status) {
             Check::Driver,
             Check::Checkpoint,
             Check::Tokenizer,
+            Check::Digests,
             Check::SelfTest,
             Check::KnownAnswers,
             Check::Bandwidth,
@@ -94,6 +95,18 @@ fn check_model(checks: &mut Checks, daemon: &Daemon, status: &Status) {
     checks.add_load_report(&status.kernels);
     check_known_answers(checks, daemon, status);
     check_bandwidth(checks, status.observed.speed);
+    // This comes last, since damage makes the daemon unload the model.
+    check_digests(checks, daemon);
+}
+
+fn check_digests(checks: &mut Checks, daemon: &Daemon) {
+    match daemon.call("CheckCopy", &()) {
+        Err(error) if error.is::<Denied>() => {
+            let finding = "the daemon checks them after each load; `sudo gptoss doctor` checks them afresh";
+            checks.add(Check::Digests, Verdict::Skipped, finding);
+        }
+        outcome => drop(checks.record(Check::Digests, outcome, |_| MATCHES_DIGESTS.into())),
+    }
 }
 
 fn check_bandwidth(checks: &mut Checks, speed: Speed) {

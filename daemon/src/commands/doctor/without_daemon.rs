@@ -9,13 +9,13 @@ use gptoss_engine::backend::{Backend, Setup};
 use gptoss_engine::checkpoint::Checkpoint;
 use gptoss_engine::dense_choice::Choice;
 use gptoss_engine::options::Options;
-use gptoss_engine::packed;
+use gptoss_engine::packed::{self, Seal};
 use gptoss_engine::plan::MemoryPlan;
 use gptoss_engine::tokenizer::Tokenizer;
 use gptoss_engine::units::Size;
 use gptoss_engine::{Engine, Model, known_answers};
 
-use super::checks::{Check, Checks, Verdict, describe_device};
+use super::checks::{Check, Checks, MATCHES_DIGESTS, Verdict, describe_device};
 use super::machine;
 use crate::models::{self, Missing, Unservable};
 use crate::settings::Settings;
@@ -24,10 +24,11 @@ use crate::status::Decision;
 /// A GB10 that reads fewer bytes a second is not healthy. Others have measured 231 to 251 GB/s on healthy ones.
 const MIN_BANDWIDTH_OF_A_GB10: f64 = 180e9;
 /// The checks that follow the steps of a start, in their order.
-const CHECKS_OF_A_START: [Check; 8] = [
+const CHECKS_OF_A_START: [Check; 9] = [
     Check::Driver,
     Check::Checkpoint,
     Check::Tokenizer,
+    Check::Digests,
     Check::Disk,
     Check::Memory,
     Check::SelfTest,
@@ -111,9 +112,9 @@ fn check_before_loading(checks: &mut Checks, settings: &Settings, options: &Opti
     let tokenizer = open_tokenizer(&checkpoint, settings);
     let tokenizer = checks.record(Check::Tokenizer, tokenizer, |tokenizer| tokenizer.origin().to_owned());
 
-    let bytes_packed = models::bytes_in(&packed::folder(&options.cache_folder, checkpoint.folder()));
     let dense = Choice::recall(&checkpoint, options).dense;
-    let bytes_to_pack = packed::bytes(checkpoint.shape(), dense).saturating_sub(bytes_packed);
+    check_digests(checks, &packed::current(&checkpoint, dense, &options.cache_folder));
+    let bytes_to_pack = packed::bytes_to_pack(&checkpoint, dense, &options.cache_folder);
     machine::check_disk(checks, &options.cache_folder, bytes_to_pack);
     if !has_device {
         return None;
@@ -123,6 +124,24 @@ fn check_before_loading(checks: &mut Checks, settings: &Settings, options: &Opti
         format!("the model takes {}, and fits", Size(plan.total_bytes()))
     })?;
     Some(Loadable { checkpoint, tokenizer })
+}
+
+fn check_digests(checks: &mut Checks, seals: &[Seal]) {
+    if seals.is_empty() {
+        return checks.add(
+            Check::Digests,
+            Verdict::Ok,
+            "there is no kernel-ready copy yet, and the next load packs one",
+        );
+    }
+    match packed::verify(seals, || true) {
+        Ok(()) => checks.add(Check::Digests, Verdict::Ok, MATCHES_DIGESTS),
+        Err(damage) => {
+            let cure =
+                "it has been removed, and the next load packs it again; if this recurs, check the disk";
+            checks.add(Check::Digests, Verdict::Failed, format!("{damage}; {cure}"));
+        }
+    }
 }
 
 fn open_tokenizer(checkpoint: &Checkpoint, settings: &Settings) -> anyhow::Result<Tokenizer> {

@@ -31,7 +31,7 @@ fn write_donor() -> TempDir {
         "num_attention_heads": HEADS, "num_hidden_layers": 1, "num_key_value_heads": KV_HEADS,
         "rms_norm_eps": 1e-5, "rope_theta": 1e5, "tie_word_embeddings": true, "vocab_size": ROWS,
     });
-    let bytes = (0..u8::MAX).map(|byte| tokenizer::letter(byte).to_string());
+    let bytes = (0..u8::MAX).map(|byte| letter(byte).to_string());
     let spellings = MARKUP.map(String::from).into_iter().chain(bytes).chain(MERGED.map(String::from));
     let donor_tokenizer = json!({
         "added_tokens": Vec::from_iter((0..).zip(MARKUP).map(|(id, text)| json!({"id": id, "content": text}))),
@@ -210,4 +210,15 @@ fn a_demo_without_a_generation_config_has_the_demos_sampling_and_other_checkpoin
     assert_eq!(temperature(DESCRIPTION).unwrap(), 0.5);
     std::fs::write(&file, r#"{"temperature": 5}"#).unwrap();
     assert_eq!(temperature(DESCRIPTION).unwrap_err().path, file);
+}
+
+/// GPT-2 spells a printable byte as its Latin-1 letter, and the others in order from U+0100.
+fn letter(byte: u8) -> char {
+    let is_printable = |byte: u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
+    let unprintable_below = (0..byte).filter(|&lower| !is_printable(lower)).count() as u32;
+    if is_printable(byte) {
+        byte.into()
+    } else {
+        char::from_u32(0x100 + unprintable_below).expect("below U+0144")
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use gptoss_engine::harmony::Effort;
-use gptoss_engine::tokenizer::{Controls, TokenizerFile};
+use gptoss_engine::tokenizer::{Controls, TokenizerFile, bytes_of_spelling};
 use serde::Deserialize;
 
 /// The donor cuts out each digit and then applies GPT-2's pattern, so white space before a digit stays whole.
@@ -98,26 +98,12 @@ pub fn convert(donor_tokenizer: &DonorTokenizer, donor_rows: usize) -> Result<Co
 
 /// Each id's bytes, or `None` for the donor's own markup.
 fn texts(donor_tokenizer: &DonorTokenizer, rows: usize) -> Result<Vec<Option<Vec<u8>>>, String> {
-    let alphabet: HashMap<char, u8> = (0..=u8::MAX).map(|byte| (letter(byte), byte)).collect();
     let mut tokens = vec![None; rows];
     for (spelling, &id) in &donor_tokenizer.model.vocab {
         let token = tokens.get_mut(id).ok_or(format!("id {id} has no row in the embedding"))?;
         if donor_tokenizer.added_tokens.iter().all(|added| added.id != id) {
-            let bytes: Option<Vec<u8>> =
-                spelling.chars().map(|letter| alphabet.get(&letter).copied()).collect();
-            *token = Some(bytes.ok_or(format!("{spelling:?} is not spelt in bytes"))?);
+            *token = Some(bytes_of_spelling(spelling).ok_or(format!("{spelling:?} is not spelt in bytes"))?);
         }
     }
     Ok(tokens)
-}
-
-/// GPT-2 spells a printable byte as its Latin-1 letter, and the others in order from U+0100.
-pub(super) fn letter(byte: u8) -> char {
-    let is_printable = |byte: u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
-    let unprintable_below = (0..byte).filter(|&lower| !is_printable(lower)).count() as u32;
-    if is_printable(byte) {
-        byte.into()
-    } else {
-        char::from_u32(0x100 + unprintable_below).expect("below U+0144")
-    }
 }

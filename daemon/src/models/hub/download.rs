@@ -1,10 +1,13 @@
-//! Fetches one file: resumed where it stopped, tried again when it breaks, and checked against its hash.
+//! Fetches files, several at once. Each is resumed where it stopped, tried again when it breaks, and checked
+//! against its hash.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, anyhow, bail};
+use gptoss_engine::parallel;
 use reqwest::{StatusCode, header};
 use sha2::digest::DynDigest;
 use url::Url;
@@ -16,6 +19,8 @@ use crate::http_client::root_cause;
 use crate::models::progress::Progress;
 
 const BUFFER_BYTES: usize = 1 << 20;
+/// One connection to the hub's storage rarely fills a fast line.
+const FILES_AT_ONCE: usize = 4;
 
 /// A file on disk and the hash of its bytes so far.
 struct Partial<'a> {
@@ -24,6 +29,8 @@ struct Partial<'a> {
     file: File,
     length: u64,
     digest: Box<dyn DynDigest>,
+    /// Another file has failed for good, so this one is left for the next pull.
+    is_abandoned: &'a AtomicBool,
 }
 
 fn new_digest(remote: &RemoteFile) -> Box<dyn DynDigest> {
@@ -39,12 +46,17 @@ fn new_digest(remote: &RemoteFile) -> Box<dyn DynDigest> {
 
 impl<'a> Partial<'a> {
     /// Hashes what an earlier pull left, so that nothing on disk is taken on trust.
-    fn open(remote: &'a RemoteFile, path: &'a Path, progress: &mut Progress) -> io::Result<Self> {
+    fn open(
+        remote: &'a RemoteFile,
+        path: &'a Path,
+        is_abandoned: &'a AtomicBool,
+        progress: &Progress,
+    ) -> io::Result<Self> {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         if file.metadata()?.len() > remote.size {
             file.set_len(0)?;
         }
-        let mut partial = Self { remote, path, file, length: 0, digest: new_digest(remote) };
+        let mut partial = Self { remote, path, file, length: 0, digest: new_digest(remote), is_abandoned };
         let mut buffer = vec![0; BUFFER_BYTES];
         while let count @ 1.. = partial.file.read(&mut buffer)? {
             partial.hash(&buffer[..count], progress);
@@ -52,24 +64,28 @@ impl<'a> Partial<'a> {
         Ok(partial)
     }
 
-    fn hash(&mut self, bytes: &[u8], progress: &mut Progress) {
+    fn hash(&mut self, bytes: &[u8], progress: &Progress) {
         self.digest.update(bytes);
         self.length += bytes.len() as u64;
         progress.advance(bytes.len() as u64);
     }
 
-    fn append(&mut self, bytes: &[u8], progress: &mut Progress) -> anyhow::Result<()> {
+    fn append(&mut self, bytes: &[u8], progress: &Progress) -> anyhow::Result<()> {
         self.file.write_all(bytes).with_context(|| cannot_write(self.path))?;
         self.hash(bytes, progress);
         Ok(())
     }
 
-    fn clear(&mut self, progress: &mut Progress) -> anyhow::Result<()> {
+    fn clear(&mut self, progress: &Progress) -> anyhow::Result<()> {
         self.file.set_len(0).and_then(|()| self.file.rewind()).with_context(|| cannot_write(self.path))?;
         progress.go_back(self.length);
         self.length = 0;
         self.digest = new_digest(self.remote);
         Ok(())
+    }
+
+    fn wants_more(&self) -> bool {
+        self.length < self.remote.size && !self.is_abandoned.load(Ordering::Relaxed)
     }
 
     fn has_its_hash(&self) -> bool {
@@ -85,20 +101,40 @@ fn cannot_write(path: &Path) -> String {
 }
 
 impl Hub {
-    /// On success the file is in `folder`, whole, verified and on the disk.
+    /// On success the files are in `folder`, whole, verified and on the disk.
     pub fn download(
+        &self,
+        listing: &Listing,
+        files: &[RemoteFile],
+        folder: &Path,
+        progress: &Progress,
+    ) -> anyhow::Result<()> {
+        let has_failed = AtomicBool::new(false);
+        parallel::on_threads(FILES_AT_ONCE, files.len(), |index, _: &mut ()| {
+            let outcome = self.download_file(listing, &files[index], folder, &has_failed, progress);
+            outcome.inspect_err(|_| has_failed.store(true, Ordering::Relaxed))
+        })
+    }
+
+    fn download_file(
         &self,
         listing: &Listing,
         remote: &RemoteFile,
         folder: &Path,
-        progress: &mut Progress,
+        is_abandoned: &AtomicBool,
+        progress: &Progress,
     ) -> anyhow::Result<()> {
         let url = self.url(&listing.path_of(remote));
         let path = folder.join(&remote.name);
-        let mut partial = Partial::open(remote, &path, progress).with_context(|| cannot_write(&path))?;
+        let mut partial =
+            Partial::open(remote, &path, is_abandoned, progress).with_context(|| cannot_write(&path))?;
         progress.start_file(&remote.name);
         for is_last_try in [false, true] {
             self.fetch_all(&url, &mut partial, progress)?;
+            // The error of the file that failed is the pull's.
+            if is_abandoned.load(Ordering::Relaxed) {
+                return Ok(());
+            }
             if partial.has_its_hash() {
                 return partial.file.sync_all().with_context(|| cannot_write(&path));
             }
@@ -114,10 +150,10 @@ impl Hub {
     }
 
     /// Fetches what `partial` lacks. It gives up only after many failures in a row that brought no new byte.
-    fn fetch_all(&self, url: &Url, partial: &mut Partial, progress: &mut Progress) -> anyhow::Result<()> {
+    fn fetch_all(&self, url: &Url, partial: &mut Partial, progress: &Progress) -> anyhow::Result<()> {
         let mut backoff = Backoff::LONG;
         let mut furthest = partial.length;
-        while partial.length < partial.remote.size {
+        while partial.wants_more() {
             let Err(failure) = self.fetch_rest(url, partial, progress) else { break };
             if partial.length > furthest {
                 furthest = partial.length;
@@ -129,9 +165,10 @@ impl Hub {
     }
 
     /// Makes one range request for the rest of the file.
-    fn fetch_rest(&self, url: &Url, partial: &mut Partial, progress: &mut Progress) -> Result<(), Failure> {
+    fn fetch_rest(&self, url: &Url, partial: &mut Partial, progress: &Progress) -> Result<(), Failure> {
         let RemoteFile { name, size, .. } = partial.remote;
-        let response = self.get(url, partial.length)?;
+        let rest = (partial.length > 0).then(|| format!("{}-", partial.length));
+        let response = self.get(url, rest.as_deref())?;
         let range = header_text(&response, header::CONTENT_RANGE).unwrap_or_default();
         if response.status() != StatusCode::PARTIAL_CONTENT {
             // The server sends the whole file, whether or not a range was asked for.
@@ -148,7 +185,7 @@ impl Hub {
         };
         let mut body = response.take(size - partial.length);
         let mut buffer = vec![0; BUFFER_BYTES];
-        while partial.length < *size {
+        while partial.wants_more() {
             match body.read(&mut buffer) {
                 Ok(0) => return Err(broke_off(partial.length, "the server sent no more")),
                 Ok(count) => partial.append(&buffer[..count], progress)?,

@@ -143,17 +143,11 @@ impl Hub {
     }
 
     fn fetch_page<Contents: DeserializeOwned>(&self, url: &Url) -> anyhow::Result<Page<Contents>> {
-        let mut backoff = Backoff::SHORT;
-        loop {
-            match self.try_fetch_page(url) {
-                Ok(page) => return Ok(page),
-                Err(failure) => backoff.wait_to_retry(failure, |message| tracing::warn!("{message}"))?,
-            }
-        }
+        Backoff::SHORT.retry(|| self.try_fetch_page(url))
     }
 
     fn try_fetch_page<Contents: DeserializeOwned>(&self, url: &Url) -> Result<Page<Contents>, Failure> {
-        let response = self.get(url, 0)?;
+        let response = self.get(url, None)?;
         let next = header_text(&response, header::LINK).and_then(next_link);
         let url = redacted(url);
         let mut body = Vec::new();

@@ -1,11 +1,13 @@
 //! A client for the Hugging Face hub. It lists what a repository holds, and downloads its files.
 
 mod download;
+mod headers;
 mod listing;
 mod proxy;
 mod retry;
 mod variables;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
@@ -16,7 +18,8 @@ use url::Url;
 
 pub use listing::{Listing, RemoteFile};
 use retry::Failure;
-pub use variables::hugging_face_cache;
+use variables::Token;
+pub use variables::{callers_home, hugging_face_cache};
 
 use crate::http_client::{self, is_https, redacted, root_cause};
 use crate::settings::Environment;
@@ -26,7 +29,9 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 pub struct Hub {
     endpoint: Url,
-    token: Option<String>,
+    token: Option<Token>,
+    /// The hub has refused a saved token, which is therefore no longer sent.
+    is_token_dropped: AtomicBool,
     stall_timeout: Duration,
     /// Holds the proxy variables.
     environment: Environment,
@@ -40,6 +45,7 @@ impl Hub {
             endpoint: variables::endpoint(environment)?,
             stall_timeout: variables::stall_timeout(environment)?,
             token: variables::token(environment)?,
+            is_token_dropped: AtomicBool::new(false),
             environment: environment.clone(),
         })
     }
@@ -53,12 +59,28 @@ impl Hub {
         url.origin() == self.endpoint.origin()
     }
 
-    /// Asks for the bytes from `offset` on. It follows redirects itself, because each hop has its own proxy and
-    /// only the hub may see the token.
-    fn get(&self, url: &Url, offset: u64) -> Result<Response, Failure> {
+    fn token_to_send(&self) -> Option<&Token> {
+        self.token.as_ref().filter(|_| !self.is_token_dropped.load(Ordering::Relaxed))
+    }
+
+    /// Asks for the bytes in `range`, which is spelt as in HTTP, or for all. It follows redirects itself, because each
+    /// hop has its own proxy and only the hub may see the token.
+    fn get(&self, url: &Url, range: Option<&str>) -> Result<Response, Failure> {
         let mut url = url.clone();
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send(&url, offset)?;
+            let saved_token = self.token_to_send().filter(|token| token.file.is_some());
+            let mut response = self.send(&url, range)?;
+            // The hub refuses an expired token even for a public model, and nobody asked for a saved one to be sent.
+            if let Some(token) = saved_token
+                && response.status() == StatusCode::UNAUTHORIZED
+                && self.is_on_hub(&url)
+            {
+                tracing::warn!(
+                    "the hub refuses {token}, so the pull goes on without it; `hf auth login` renews it"
+                );
+                self.is_token_dropped.store(true, Ordering::Relaxed);
+                response = self.send(&url, range)?;
+            }
             let status = response.status();
             match header_text(&response, header::LOCATION) {
                 Some(location) if status.is_redirection() => url = follow(&url, location)?,
@@ -69,19 +91,19 @@ impl Hub {
         Err(anyhow!("{} redirects in a circle; check HF_ENDPOINT", redacted(&url)).into())
     }
 
-    fn send(&self, url: &Url, offset: u64) -> Result<Response, Failure> {
+    fn send(&self, url: &Url, range: Option<&str>) -> Result<Response, Failure> {
         let mut request = self.client_for(url)?.get(url.clone());
-        if let Some(token) = &self.token
+        if let Some(token) = self.token_to_send()
             && self.is_on_hub(url)
         {
-            let mut bearer =
-                HeaderValue::try_from(format!("Bearer {token}")).context("HF_TOKEN is not valid")?;
+            let mut bearer = HeaderValue::try_from(format!("Bearer {}", token.text))
+                .with_context(|| format!("{token} is not valid"))?;
             bearer.set_sensitive(true);
             // `headers` replaces the header that a password in the URL gives, where `bearer_auth` would add one.
             request = request.headers(HeaderMap::from_iter([(header::AUTHORIZATION, bearer)]));
         }
-        if offset > 0 {
-            request = request.header(header::RANGE, format!("bytes={offset}-"));
+        if let Some(range) = range {
+            request = request.header(header::RANGE, format!("bytes={range}"));
         }
         request.send().map_err(|error| {
             if http_client::is_untrusted_certificate(&error) {
@@ -113,21 +135,23 @@ impl Hub {
         if let Some(message) = header_text(response, "x-error-message") {
             answer += &format!(" ({message:?})");
         }
-        if is_on_hub && status == StatusCode::TOO_MANY_REQUESTS && self.token.is_none() {
+        if is_on_hub && status == StatusCode::TOO_MANY_REQUESTS && self.token_to_send().is_none() {
             answer += ", and allows more with a token in HF_TOKEN";
         }
-        let cure = match status.as_u16() {
-            408 | 429 | 500.. => {
+        let cure = match (status.as_u16(), &self.token) {
+            (408 | 429 | 500.., _) => {
                 return Failure::Transient { error: anyhow!(answer), retry_after: retry_after(response) };
             }
-            400 if !is_on_hub => "a file of over 50 GB takes `hf download`, and then `gptoss import`",
+            (400, _) if !is_on_hub => "a file of over 50 GB takes `hf download`, and then `gptoss import`",
             _ if !is_on_hub => "pull again later",
-            401 | 403 | 404 if self.token.is_none() => {
+            (401 | 403 | 404, None) => {
                 "check the name; a private or gated model needs a token in HF_TOKEN, which sudo keeps only with \
                  --preserve-env=HF_TOKEN"
             }
-            401 => "check the name, and that the token in HF_TOKEN is valid",
-            403 | 404 => "check the name, and that the account of HF_TOKEN has access to the model",
+            (401, Some(token)) => &format!("check the name, and that {token} is valid"),
+            (403 | 404, Some(token)) => {
+                &format!("check the name, and that {token} gives access to the model")
+            }
             _ => "check HF_ENDPOINT",
         };
         Failure::Permanent(anyhow!("{answer}; {cure}"))

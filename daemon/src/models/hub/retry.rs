@@ -40,6 +40,16 @@ impl Backoff {
     /// For a download: the delays add up to two minutes, which outlasts a router's restart.
     pub const LONG: Self = Self { retries: 0, max_retries: 9 };
 
+    /// Calls `attempt` until it works, or there is to be no retry.
+    pub fn retry<Done>(mut self, attempt: impl Fn() -> Result<Done, Failure>) -> anyhow::Result<Done> {
+        loop {
+            match attempt() {
+                Ok(done) => return Ok(done),
+                Err(failure) => self.wait_to_retry(failure, |message| tracing::warn!("{message}"))?,
+            }
+        }
+    }
+
     /// Tells `warn` of the failure and sleeps until the next retry is due. Returns the error if there is to
     /// be no retry.
     pub fn wait_to_retry(&mut self, failure: Failure, warn: impl FnOnce(&str)) -> anyhow::Result<()> {

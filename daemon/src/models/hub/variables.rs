@@ -1,5 +1,6 @@
 //! The environment variables and folders of Hugging Face's own tools, which gptoss honours too.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -33,22 +34,37 @@ pub(super) fn stall_timeout(environment: &Environment) -> anyhow::Result<Duratio
     }
 }
 
+pub(super) struct Token {
+    pub text: String,
+    /// The file that `hf auth login` saved it in. `None` for one from `HF_TOKEN`.
+    pub file: Option<PathBuf>,
+}
+
+/// Where the token comes from, for a message.
+impl fmt::Display for Token {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.file {
+            Some(file) => write!(out, "the token in {}", file.display()),
+            None => write!(out, "the token in HF_TOKEN"),
+        }
+    }
+}
+
 /// `HF_TOKEN`, or else the token that `hf auth login` saved.
-pub(super) fn token(environment: &Environment) -> anyhow::Result<Option<String>> {
+pub(super) fn token(environment: &Environment) -> anyhow::Result<Option<Token>> {
     if is_true(environment, "HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return Ok(None);
     }
-    let Some(token) = environment.text("HF_TOKEN").or_else(|| saved_token(environment)) else {
-        return Ok(None);
-    };
+    let given = environment.text("HF_TOKEN").map(|text| Token { text, file: None });
+    let Some(token) = given.or_else(|| saved_token(environment)) else { return Ok(None) };
     ensure!(
-        token.bytes().all(|byte| byte.is_ascii_graphic()),
-        "the Hugging Face token has spaces or other odd characters in it; copy it into HF_TOKEN again"
+        token.text.bytes().all(|byte| byte.is_ascii_graphic()),
+        "{token} has spaces or other odd characters in it; copy it there again"
     );
     Ok(Some(token))
 }
 
-fn saved_token(environment: &Environment) -> Option<String> {
+fn saved_token(environment: &Environment) -> Option<Token> {
     let of_sudo_caller = || {
         let file = home_behind_sudo(environment)?.join(".cache/huggingface/token");
         // Root must not follow a user's link to a file that the user cannot read.
@@ -58,9 +74,8 @@ fn saved_token(environment: &Environment) -> Option<String> {
         .path("HF_TOKEN_PATH")
         .or_else(of_sudo_caller)
         .or_else(|| Some(hugging_face_home(environment)?.join("token")))?;
-    let text = std::fs::read_to_string(file).ok()?;
-    let token = text.trim();
-    (!token.is_empty()).then(|| token.to_owned())
+    let text = std::fs::read_to_string(&file).ok()?.trim().to_owned();
+    (!text.is_empty()).then_some(Token { text, file: Some(file) })
 }
 
 /// The folder in which Hugging Face's tools keep their downloads.
@@ -79,9 +94,15 @@ fn hugging_face_home(environment: &Environment) -> Option<PathBuf> {
 /// The home of the user who ran sudo. sudo moves `HOME` to root's, but the caller's models are in their own.
 fn home_behind_sudo(environment: &Environment) -> Option<PathBuf> {
     let is_overridden = ["HF_HOME", "XDG_CACHE_HOME"].iter().any(|name| environment.path(name).is_some());
-    if is_overridden {
-        return None;
-    }
+    if is_overridden { None } else { home_of_sudo_caller(environment) }
+}
+
+/// The home of the user who ran the command, with sudo or without.
+pub fn callers_home(environment: &Environment) -> Option<PathBuf> {
+    home_of_sudo_caller(environment).or_else(|| environment.path("HOME"))
+}
+
+fn home_of_sudo_caller(environment: &Environment) -> Option<PathBuf> {
     let user = environment.text("SUDO_USER")?;
     // Unlike /etc/passwd, getent also knows the users of LDAP and the like.
     let output = Command::new("getent").args(["passwd", "--", &user]).output().ok()?;

@@ -3,7 +3,7 @@
 use gptoss_kernels::{Attention, GQA_GROUP, HEAD_DIM, Shape};
 use serde_json::Value;
 
-use crate::checkpoint::{Fields, llama_rope};
+use crate::checkpoint::{Config, Fields, Published, describes_dflash, llama_rope};
 
 const MAX_LAYERS: usize = 16;
 const MAX_AUX_LAYERS: usize = 8;
@@ -24,6 +24,8 @@ pub struct DraftConfig {
     pub mask_token: Option<u32>,
     /// The file says that the model makes all drafts in one pass.
     pub is_parallel: bool,
+    /// The sliding window that it was trained with. Here its layers attend to the whole sequence all the same.
+    pub trained_window: Option<usize>,
 }
 
 /// The JSON objects in which one writer or another keeps a draft model's own keys.
@@ -52,9 +54,9 @@ impl<'a> Sections<'a> {
 impl DraftConfig {
     /// The error completes a sentence about the file.
     pub fn parse(config: &Value, model: &Shape) -> Result<Self, String> {
+        check_family(config)?;
         let own = Sections([config, &config["eagle_config"], &config["spec_config"]].map(Fields));
-        let llama = Fields(config.get("transformer_layer_config").unwrap_or(config));
-        let is_speculators = config.get("speculators_model_type").is_some();
+        let llama = llama_of(config);
         let mut network = network(llama, model)?;
         if own.get("draft_vocab_size").is_some() {
             network.vocab_size =
@@ -66,11 +68,8 @@ impl DraftConfig {
             return Err(mismatch("target_hidden_size", width, model.hidden));
         }
         let combines_aux_states = own.flag("use_aux_hidden_state", true)?;
-        let aux_layers = if combines_aux_states {
-            aux_layers(&own, is_speculators, model)?
-        } else {
-            vec![model.layers.len()]
-        };
+        let aux_layers =
+            if combines_aux_states { aux_layers(&own, config, model)? } else { vec![model.layers.len()] };
         Ok(Self {
             network,
             aux_layers,
@@ -81,8 +80,34 @@ impl DraftConfig {
             norm_output: own.flag("norm_output", false)?,
             mask_token: mask_token(&own, model)?,
             is_parallel: config["speculators_model_type"] == "peagle" || own.get("ptd_token_id").is_some(),
+            trained_window: sliding_window(llama)?,
         })
     }
+}
+
+fn llama_of(config: &Value) -> Fields<'_> {
+    Fields(config.get("transformer_layer_config").unwrap_or(config))
+}
+
+fn check_family(config: &Value) -> Result<(), String> {
+    if describes_dflash(config) {
+        return Err(
+            "it describes a DFlash draft model, which gptoss does not support; use an EAGLE-3 one".into()
+        );
+    }
+    Ok(())
+}
+
+/// A model that the draft model would fit: one of its own width and vocabulary, and deeper than any real one.
+pub fn fitting_target(config: &Value) -> Result<Shape, String> {
+    check_family(config)?;
+    let llama = llama_of(config);
+    Ok(Shape {
+        hidden: llama.width("hidden_size")?,
+        vocab_size: llama.count(&["vocab_size"], u32::MAX as usize)?,
+        layers: vec![Attention::Full; 1 << 10],
+        ..Config::parse(&Published::GptOss20b.config())?.shape
+    })
 }
 
 fn mismatch(key: &str, found: impl std::fmt::Display, wanted: usize) -> String {
@@ -114,9 +139,6 @@ fn network(llama: Fields<'_>, model: &Shape) -> Result<Shape, String> {
             return Err(mismatch(key, found, wanted));
         }
     }
-    if has_sliding_window(llama)? {
-        return Err("it has a sliding window, which a draft model cannot have here; use another one".into());
-    }
     let query_heads = llama.count(&["num_attention_heads"], 1 << 10)?;
     let kv_heads = llama.count(&["num_key_value_heads", "num_attention_heads"], 1 << 10)?;
     let head_dim =
@@ -141,16 +163,15 @@ fn network(llama: Fields<'_>, model: &Shape) -> Result<Shape, String> {
     })
 }
 
-fn has_sliding_window(llama: Fields<'_>) -> Result<bool, String> {
-    if let Some(layer_types) = llama.get("layer_types") {
-        return Ok(layer_types
-            .as_array()
-            .is_some_and(|types| types.iter().any(|kind| kind != "full_attention")));
-    }
-    Ok(llama.get("sliding_window").is_some() && llama.flag("use_sliding_window")? != Some(false))
+fn sliding_window(llama: Fields<'_>) -> Result<Option<usize>, String> {
+    let slides = match llama.get("layer_types").and_then(Value::as_array) {
+        Some(types) => types.iter().any(|kind| kind != "full_attention"),
+        None => llama.get("sliding_window").is_some() && llama.flag("use_sliding_window")? != Some(false),
+    };
+    slides.then(|| llama.count(&["sliding_window"], usize::MAX)).transpose()
 }
 
-fn aux_layers(own: &Sections<'_>, is_speculators: bool, model: &Shape) -> Result<Vec<usize>, String> {
+fn aux_layers(own: &Sections<'_>, config: &Value, model: &Shape) -> Result<Vec<usize>, String> {
     let layers = model.layers.len();
     let Some((key, listed)) = own.first_of(["eagle_aux_hidden_state_layer_ids", "target_layer_ids"]) else {
         // EAGLE-3's default is an early, a middle and a late layer.
@@ -161,8 +182,11 @@ fn aux_layers(own: &Sections<'_>, is_speculators: bool, model: &Shape) -> Result
         Some(ids) if (1..=MAX_AUX_LAYERS).contains(&ids.len()) => ids,
         _ => return Err(format!("`{key}` is {listed}, but must list 1 to {MAX_AUX_LAYERS} layers")),
     };
-    // Some writers list the index of the layer whose output they took, which is one less. Their lists start at 1.
-    let shift = u64::from(ids[0] == 1 && !is_speculators);
+    // Some writers list the index of the layer whose output they took, which is one less. SGLang takes every list in
+    // `eagle_config` so, unless it reaches the number of layers. Elsewhere such a list is known by its start at 1.
+    let may_be_indices = config.get("speculators_model_type").is_none()
+        && (ids[0] == 1 || config["eagle_config"].get(key) == Some(listed));
+    let shift = u64::from(may_be_indices && !ids.contains(&(layers as u64)));
     if ids.iter().any(|&id| id > layers as u64 - shift) {
         return Err(format!(
             "`{key}` is {listed}, but the model has {layers} layers; use a draft model that was made for this model"

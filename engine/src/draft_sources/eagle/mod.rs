@@ -18,8 +18,8 @@ use tensors::Tensors;
 use super::DraftModelInfo;
 use crate::checkpoint::{CheckpointError, read_json};
 
-/// Tensors that only training reads.
-const UNUSED: [&str; 3] = ["t2d", "verifier_lm_head.weight", "verifier_norm.weight"];
+/// Tensors that only training reads, and one that a draft model without aux hidden states may have been left with.
+const UNUSED: [&str; 4] = ["t2d", "verifier_lm_head.weight", "verifier_norm.weight", "fc.weight"];
 const EMBEDDING: &str = "embed_tokens.weight";
 /// For each of the draft model's ids, the distance to the target model's id of the same token.
 const ID_OFFSETS: &str = "d2t";
@@ -29,7 +29,10 @@ const MASK: &str = "mask_hidden";
 
 /// Checks as much of a draft model's files as is possible without the target model.
 pub fn check_files(folder: &Path) -> Result<(), CheckpointError> {
-    Tensors::open(folder).map(drop)
+    let path = folder.join("config.json");
+    let target =
+        config::fitting_target(&read_json(&path)?).map_err(|problem| CheckpointError::new(&path, problem))?;
+    DraftModel::open(folder, &target).map(drop)
 }
 
 /// The dtype of a draft model's layers beside a model of `dense`. Six bits are judged only on the model's own weights.
@@ -187,7 +190,13 @@ impl DraftModel {
         let kind = if self.config.mask_token.is_some() { "P-EAGLE" } else { "EAGLE-3" };
         let aux_layers = &self.config.aux_layers;
         let tokens = self.head_tokens();
-        let reason = format!("{kind} over {tokens} tokens, reading the model after {aux_layers:?} layers");
+        let mut reason =
+            format!("{kind} over {tokens} tokens, reading the model after {aux_layers:?} layers");
+        if let Some(window) = self.config.trained_window {
+            reason += &format!(
+                "; it attends past its window of {window} tokens, so it may guess worse beyond that"
+            );
+        }
         Decision::new(Subject::DraftModel, self.tensors.folder.display(), reason)
     }
 

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use gptoss_kernels::layout::{self, Published, ROW_MULTIPLE};
-use gptoss_kernels::number::{bf16_values, to_bf16};
+use gptoss_kernels::number::to_bf16;
 use gptoss_kernels::{Bytes, Matrix, WeightDtype};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use crate::checkpoint::{CheckpointError, Shard, open_shards};
+use crate::checkpoint::{CheckpointError, Shard, float_of, open_shards};
 
 pub struct Tensors {
     pub folder: PathBuf,
@@ -35,21 +35,9 @@ pub struct Values<'a> {
 impl Values<'_> {
     /// Fills `values` with row number `row`, where rows are as long as `values`.
     pub fn read_row(self, row: usize, values: &mut [f32]) {
-        let row_bytes = values.len() * self.dtype.bitsize() / 8;
-        let bytes = &self.bytes[row * row_bytes..][..row_bytes];
-        match self.dtype {
-            Dtype::BF16 => fill(values, bf16_values(bytes)),
-            Dtype::F16 => {
-                fill(values, bytes.as_chunks().0.iter().map(|&value| half::f16::from_le_bytes(value).into()));
-            }
-            _ => fill(values, bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value))),
-        }
-    }
-}
-
-fn fill(values: &mut [f32], source: impl Iterator<Item = f32>) {
-    for (value, read) in values.iter_mut().zip(source) {
-        *value = read;
+        let float = float_of(self.dtype).expect("the dtype was checked");
+        let row_bytes = values.len() * float.bytes();
+        values.copy_from_slice(&float.widen(&self.bytes[row * row_bytes..][..row_bytes]));
     }
 }
 
