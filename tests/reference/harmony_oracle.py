@@ -41,12 +41,17 @@ HOSTED = {
 }
 
 
-def load_encoding() -> harmony.HarmonyEncoding:
-    """Points the library at the o200k file inside the tiktoken-rs crate, so that it downloads nothing."""
+def o200k_folder() -> Path:
+    """The folder of the o200k file inside the tiktoken-rs crate."""
     command = ["cargo", "metadata", "--locked", "--format-version=1", "--filter-platform=host-tuple"]
     metadata = json.loads(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout)
     (crate,) = (package for package in metadata["packages"] if package["name"] == "tiktoken-rs")
-    os.environ["TIKTOKEN_ENCODINGS_BASE"] = str(Path(crate["manifest_path"]).parent / "assets")
+    return Path(crate["manifest_path"]).parent / "assets"
+
+
+def load_encoding() -> harmony.HarmonyEncoding:
+    """Points the library at a file that is here already, so that it downloads nothing."""
+    os.environ["TIKTOKEN_ENCODINGS_BASE"] = str(o200k_folder())
     return harmony.load_harmony_encoding(harmony.HarmonyEncodingName.HARMONY_GPT_OSS)
 
 

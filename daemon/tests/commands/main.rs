@@ -16,6 +16,7 @@ mod manual;
 mod mock_hub;
 mod pull;
 mod pull_network;
+mod real_tools;
 mod reload;
 mod serve;
 mod several_daemons;
