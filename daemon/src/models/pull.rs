@@ -223,12 +223,16 @@ impl Pull<'_> {
     fn needed_files(&self, listing: &Listing) -> anyhow::Result<Vec<RemoteFile>> {
         let repository = &listing.repository;
         let optional = OPTIONAL_FILES.into_iter().filter(|name| listing.has(name)).map(String::from);
-        let names: Vec<String> = match Kind::of(listing.names()) {
+        let kind = Kind::of(listing.names());
+        if matches!(kind, Some(Kind::AdapterBesideModel)) {
+            self.store.choices.check_asks_for_adapter()?;
+        }
+        let names: Vec<String> = match kind {
             Some(Kind::Safetensors) => {
                 let (json, shards) = self.files_of_checkpoint(listing)?;
                 json.into_iter().chain(optional).chain(shards).collect()
             }
-            Some(Kind::Adapter) => {
+            Some(Kind::Adapter | Kind::AdapterBesideModel) => {
                 optional.chain([adapter::SETTINGS, adapter::WEIGHTS].map(String::from)).collect()
             }
             Some(Kind::Gguf(first_files)) => {

@@ -30,6 +30,19 @@ pub struct TuneChoices {
     pub accepts_loss: bool,
 }
 
+impl TuneChoices {
+    /// Only `--base` says that an adapter beside a whole model is meant to be applied.
+    pub(super) fn check_asks_for_adapter(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.base.is_some(),
+            "it holds both a whole model and an adapter; to apply the adapter, name its base with --base, or if it is \
+             merged already, import a folder that has the other files without {}",
+            adapter::WEIGHTS
+        );
+        Ok(())
+    }
+}
+
 /// Where weights are that have not been installed.
 pub struct Original {
     /// A folder, or a GGUF file.
@@ -78,6 +91,8 @@ impl Weights {
 pub enum Kind {
     Safetensors,
     Adapter,
+    /// `transformers` would apply the adapter, but people also leave one beside the model that it was merged into.
+    AdapterBesideModel,
     /// The first file of each GGUF.
     Gguf(Vec<String>),
 }
@@ -91,7 +106,8 @@ impl Kind {
         let ggufs = names.iter().filter(|name| name.ends_with(".gguf"));
         let ggufs: BTreeSet<String> = ggufs.map(|name| names_of_parts(name).swap_remove(0)).collect();
         if has_shards && names.contains(CONFIG) {
-            Some(Self::Safetensors)
+            let has_adapter = names.contains(adapter::SETTINGS) && names.contains(adapter::WEIGHTS);
+            Some(if has_adapter { Self::AdapterBesideModel } else { Self::Safetensors })
         } else if names.contains(adapter::SETTINGS) {
             Some(Self::Adapter)
         } else {
@@ -117,6 +133,10 @@ impl ModelStore {
                 _ => bail!("{} holds several GGUF files; name one of {files:?}", folder.display()),
             },
             Some(Kind::Adapter) => examine_adapter(folder, self.base_of_adapter(original)?, staging),
+            Some(Kind::AdapterBesideModel) => {
+                self.choices.check_asks_for_adapter()?;
+                examine_adapter(folder, self.base_of_adapter(original)?, staging)
+            }
             // The loader has the best words for a folder without weights.
             Some(Kind::Safetensors) | None => self.examine_safetensors(folder, staging),
         }

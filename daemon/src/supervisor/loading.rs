@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use gptoss_engine::checkpoint::{Checkpoint, CheckpointError};
+use gptoss_engine::checkpoint::{Checkpoint, CheckpointError, adapter};
 use gptoss_engine::dense_choice::Choice;
 use gptoss_engine::disk_cache::DiskCache;
 use gptoss_engine::options::Options;
@@ -141,6 +141,12 @@ pub fn load(
 ) -> anyhow::Result<Loaded> {
     let options = models::engine_options(settings)?;
     let checkpoint = Checkpoint::open(&installed.folder)?;
+    let stray_adapter = checkpoint.folder().join(adapter::WEIGHTS);
+    if checkpoint.base_folder().is_none() && stray_adapter.exists() {
+        tracing::warn!(
+            "{stray_adapter:?} is not applied; unless it is merged already, use `gptoss import` with --base"
+        );
+    }
     let mut in_use = InUse::default();
     in_use.add_checkpoint(&checkpoint);
     if let Ok(Some(draft_folder)) = options.speculation.draft_folder() {

@@ -215,6 +215,26 @@ fn an_adapter_without_its_base_or_of_another_is_refused() {
 }
 
 #[test]
+fn an_adapter_beside_a_whole_model_is_not_dropped_in_silence() {
+    let appliance = Appliance::new(User::new(), &["gpt-oss-20b"]);
+    let user = &appliance.user;
+    write_checkpoint(&user.path("both"));
+    write_adapter(&user.path("both"), "base", &ON_ATTENTION, 0.1);
+    user.run("import both").fails(&["both a whole model and an adapter", "--base"]);
+    user.run("import both --base both").succeeds(&[]);
+    assert!(user.model("local--both/adapter_model.safetensors").exists());
+
+    let hub = hub_with(files_in(&user.path("both")));
+    let (other, _) = with_base(User::of_hub(&hub.url));
+    other.run("pull acme/both").fails(&["both a whole model and an adapter", "--base"]);
+    other.run("pull acme/both --base base").succeeds(&[]);
+    assert!(other.model("acme--both/adapter_model.safetensors").exists());
+
+    write_adapter(&user.model("gpt-oss-20b"), "base", &ON_ATTENTION, 0.1);
+    appliance.launch("").after("adapter_model.safetensors\" is not applied");
+}
+
+#[test]
 fn what_a_checkpoint_declares_and_gptoss_would_ignore_is_refused_by_name() {
     let user = User::new();
     let tokenizer =
