@@ -18,7 +18,11 @@ impl ModelStore {
     /// that it gives.
     pub fn import(&self, from: &str, served_as: Option<&HubModel>) -> anyhow::Result<Installed> {
         let path = self.environment.expand_home(Path::new(from)).unwrap_or_else(|| from.into());
-        let named = ModelName::name_or_folder(from, path);
+        // An adapter or a GGUF has no `config.json`, so a folder called gpt-oss-20b would pass for the published model.
+        let named = match Kind::in_folder(&path) {
+            Some(_) => Some(ModelName::Folder(path)),
+            None => ModelName::name_or_folder(from, path),
+        };
         let path = match &named {
             Some(ModelName::Folder(path)) if path.exists() => Some(std::path::absolute(path)?),
             Some(ModelName::Hub(model)) => self.in_hugging_face_cache(model),

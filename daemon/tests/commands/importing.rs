@@ -235,6 +235,15 @@ fn an_adapter_beside_a_whole_model_is_not_dropped_in_silence() {
 }
 
 #[test]
+fn an_adapters_folder_with_its_bases_name_is_not_taken_for_the_base() {
+    let user = User::new();
+    write_checkpoint(&user.path(".cache/huggingface/hub/models--openai--gpt-oss-20b/snapshots/0"));
+    write_adapter(&user.path("gpt-oss-20b"), "openai/gpt-oss-20b", &ON_ATTENTION, 0.1);
+    user.run("import gpt-oss-20b --as acme/tune").succeeds(&[]);
+    assert!(user.model("acme--tune/adapter_model.safetensors").exists());
+}
+
+#[test]
 fn what_a_checkpoint_declares_and_gptoss_would_ignore_is_refused_by_name() {
     let user = User::new();
     let tokenizer =
