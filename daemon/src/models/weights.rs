@@ -180,8 +180,9 @@ impl ModelStore {
                 let mut in_use = InUse::default();
                 in_use.add(&base);
                 self.link_or_copy(folder, vec![adapter::WEIGHTS.into()], staging, copy_bytes)?;
-                Checkpoint::open(&base)?.with_adapter(staging)?;
-                return adapter::link_base(staging, &self.link_to(&base)).with_context(|| self.unwritable());
+                let digest = Checkpoint::open(&base)?.with_adapter(staging)?.sample_digest()?;
+                return adapter::link_base(staging, &self.link_to(&base), &digest)
+                    .with_context(|| self.unwritable());
             }
             Weights::Convertible(conversion) => {
                 self.check_space(conversion.bytes(), copy_bytes(0))?;

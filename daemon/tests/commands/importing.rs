@@ -244,6 +244,22 @@ fn an_adapters_folder_with_its_bases_name_is_not_taken_for_the_base() {
 }
 
 #[test]
+fn an_adapter_is_not_served_on_other_weights_in_its_bases_place() {
+    let (user, _) = with_base(User::new());
+    write_adapter(&user.path("lora"), "base", &ON_ATTENTION, 0.1);
+    user.run("import lora").succeeds(&[]);
+    let original = read_arrays(&user.path("base"));
+    let mut tuned = original.clone();
+    let matrix = tuned.get_mut("model.layers.1.self_attn.v_proj.weight").unwrap();
+    let doubled: Vec<f32> = matrix.values().iter().map(|weight| 2.0 * weight).collect();
+    *matrix = Array::of(matrix.dtype, &matrix.shape, &doubled);
+    replace_arrays(&user.path("base"), &tuned);
+    user.run("plan --model local/lora").fails(&["has other weights", "import it again"]);
+    replace_arrays(&user.path("base"), &original);
+    user.run("plan --model local/lora").succeeds(&["It fits."]);
+}
+
+#[test]
 fn what_a_checkpoint_declares_and_gptoss_would_ignore_is_refused_by_name() {
     let user = User::new();
     let tokenizer =

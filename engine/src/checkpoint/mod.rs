@@ -96,10 +96,10 @@ pub(crate) struct Origin<'a> {
 impl Checkpoint {
     /// `folder` holds a checkpoint, or an adapter that has been installed.
     pub fn open(folder: &Path) -> Result<Self, CheckpointError> {
-        match adapter::linked_base(folder)? {
-            Some(base) => Self::open_shards_of(&base, folder)?.with_adapter(folder),
-            None => Self::open_shards_of(folder, folder),
-        }
+        let Some(base) = adapter::linked_base(folder)? else { return Self::open_shards_of(folder, folder) };
+        let base = Self::open_shards_of(&base, folder)?;
+        adapter::check_base(folder, &base)?;
+        base.with_adapter(folder)
     }
 
     fn open_shards_of(folder: &Path, config_folder: &Path) -> Result<Self, CheckpointError> {
@@ -165,6 +165,18 @@ impl Checkpoint {
         let hash = Sha256::new().chain_update(self.fingerprint_of_shards());
         let hash = hash.chain_update(bytemuck::cast_slice(&adapter.shard.stamp));
         hash.chain_update(&adapter.settings).finalize().into()
+    }
+
+    /// A digest of the first row of each tensor, without any adapter. It tells one model from another, and unlike a
+    /// fingerprint it stays the same when the files are copied.
+    pub fn sample_digest(&self) -> Result<String, CheckpointError> {
+        let mut tensors: Vec<&Located> = self.located.values().flatten().collect();
+        tensors.sort_by_key(|located| &located.spec.name);
+        let mut hash = Sha256::new();
+        for located in tensors {
+            hash.update(Tensor { checkpoint: self, located }.stored(0..1)?);
+        }
+        Ok(format!("{:x}", hash.finalize()))
     }
 
     fn fingerprint_of_shards(&self) -> [u8; 32] {

@@ -12,12 +12,12 @@ use gptoss_kernels::rows::{Float, add_product};
 use serde_json::json;
 use settings::Scaling;
 
-use super::{CheckpointError, Config, Role, Shard, read_json};
+use super::{Checkpoint, CheckpointError, Config, Role, Shard, read_json};
 use crate::files::write_atomically;
 
 pub const SETTINGS: &str = "adapter_config.json";
 pub const WEIGHTS: &str = "adapter_model.safetensors";
-/// An import writes this file beside an adapter, to say which folder holds its base.
+/// An import writes this file beside an adapter, to say which folder holds its base, and which weights that had.
 pub const BASE_LINK: &str = "gptoss-base.json";
 
 /// The folder of the base of the installed adapter in `folder`. `None` if no adapter is installed there.
@@ -33,9 +33,23 @@ pub fn linked_base(folder: &Path) -> Result<Option<PathBuf>, CheckpointError> {
 }
 
 /// A relative `base` starts at the folder in which the adapter will be served.
-pub fn link_base(folder: &Path, base: &Path) -> io::Result<()> {
-    let link = json!({"folder": serde_json::to_value(base)?});
+/// `digest` is the base's [`Checkpoint::sample_digest`].
+pub fn link_base(folder: &Path, base: &Path, digest: &str) -> io::Result<()> {
+    let link = json!({"folder": serde_json::to_value(base)?, "digest": digest});
     write_atomically(&folder.join(BASE_LINK), format!("{link:#}\n").as_bytes(), 0o644)
+}
+
+/// Fails unless `base` has the weights that the adapter in `folder` was imported on.
+pub(super) fn check_base(folder: &Path, base: &Checkpoint) -> Result<(), CheckpointError> {
+    if read_json(&folder.join(BASE_LINK))?["digest"] == base.sample_digest()? {
+        return Ok(());
+    }
+    let problem = format!(
+        "its base, {}, has other weights than when the adapter was imported; put those back, or remove the adapter \
+         and import it again",
+        base.folder().display()
+    );
+    Err(CheckpointError::new(folder, problem))
 }
 
 /// The model that the adapter in `folder` says it was trained on: a repository, or a path where it was trained.
