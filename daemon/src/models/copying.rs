@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use gptoss_engine::checkpoint::adapter;
 use gptoss_engine::units::Size;
 
 use super::ModelStore;
@@ -38,7 +39,9 @@ impl Source {
         let is_own = self.metadata.uid() == rustix::process::geteuid().as_raw();
         let others_can_write = self.metadata.mode() & 0o022 != 0;
         let all_can_read = self.metadata.mode() & 0o004 != 0;
-        is_own && all_can_read && !others_can_write
+        // An adapter is small, and its next round of training may be saved over it.
+        let is_adapter = self.name == adapter::WEIGHTS;
+        is_own && all_can_read && !others_can_write && !is_adapter
     }
 }
 

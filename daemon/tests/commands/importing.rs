@@ -1,7 +1,7 @@
 //! Importing and pulling GGUF files, dequantised exports and adapters. `real_tools.rs` checks what they score.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::process::Command;
 
@@ -257,6 +257,18 @@ fn an_adapter_is_not_served_on_other_weights_in_its_bases_place() {
     user.run("plan --model local/lora").fails(&["has other weights", "import it again"]);
     replace_arrays(&user.path("base"), &original);
     user.run("plan --model local/lora").succeeds(&["It fits."]);
+}
+
+#[test]
+fn saving_over_an_adapter_leaves_the_installed_one_alone() {
+    let (user, _) = with_base(User::new());
+    write_adapter(&user.path("lora"), "base", &ON_ATTENTION, 0.1);
+    let original = user.path("lora/adapter_model.safetensors");
+    fs::set_permissions(&original, fs::Permissions::from_mode(0o644)).unwrap();
+    user.run("import lora").succeeds(&[]);
+    let installed = files_in(&user.model("local--lora"));
+    fs::write(original, "the next round").unwrap();
+    assert!(files_in(&user.model("local--lora")) == installed);
 }
 
 #[test]
