@@ -173,6 +173,7 @@ impl ModelStore {
                 self.link_or_copy(folder, shard_names(folder)?, staging, copy_bytes)?;
             }
             Weights::Adapter { folder, base, checkpoint } => {
+                checkpoint.check_adapter_is_finite()?;
                 if let Some(loss) = loss_of_adapter(checkpoint)? {
                     self.judge(loss, Some(base))?;
                 }

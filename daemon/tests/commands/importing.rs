@@ -200,6 +200,8 @@ fn an_adapter_without_its_base_or_of_another_is_refused() {
         write_adapter(&user.path("other"), "base", &[module], 0.1);
         user.run("import other").fails(&[words, "--base"]);
     }
+    write_adapter(&user.path("diverged"), "base", &ON_ATTENTION, f32::NAN);
+    user.run("import diverged").fails(&["o_proj.lora_B.weight\" holds a NaN"]);
     assert_nothing_is_installed(&user);
 
     user.run("import lora --base base").succeeds(&[]);

@@ -134,6 +134,11 @@ impl Checkpoint {
         self.adapter.as_ref()
     }
 
+    /// Refuses an adapter with a NaN or an infinity, which packing would otherwise be the first to find.
+    pub fn check_adapter_is_finite(&self) -> Result<(), CheckpointError> {
+        self.adapter().map_or(Ok(()), Adapter::check_finite)
+    }
+
     /// The name of its folder.
     pub(crate) fn name(&self) -> String {
         self.folder.file_name().unwrap_or_default().to_string_lossy().into_owned()

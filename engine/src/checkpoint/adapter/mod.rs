@@ -12,13 +12,15 @@ use gptoss_kernels::rows::{Float, add_product};
 use serde_json::json;
 use settings::Scaling;
 
-use super::{Checkpoint, CheckpointError, Config, Role, Shard, read_json};
+use super::{Checkpoint, CheckpointError, Config, Role, Shard, float_of, read_json};
 use crate::files::write_atomically;
 
 pub const SETTINGS: &str = "adapter_config.json";
 pub const WEIGHTS: &str = "adapter_model.safetensors";
 /// An import writes this file beside an adapter, to say which folder holds its base, and which weights that had.
 pub const BASE_LINK: &str = "gptoss-base.json";
+/// A saved embedding takes gigabytes, so it is checked in pieces of this size.
+const CHECKED_BYTES: usize = 1 << 20;
 
 /// The folder of the base of the installed adapter in `folder`. `None` if no adapter is installed there.
 pub fn linked_base(folder: &Path) -> Result<Option<PathBuf>, CheckpointError> {
@@ -125,6 +127,24 @@ impl Adapter {
         let edits = matching::edits(&shard.header, base, &scaling)
             .map_err(|problem| CheckpointError::new(&shard.path, problem))?;
         Ok(Self { shard, settings: settings.to_string(), edits })
+    }
+
+    /// Reads all of its weights.
+    pub fn check_finite(&self) -> Result<(), CheckpointError> {
+        for (name, info) in self.shard.header.tensors() {
+            let range = info.data_offsets.0..info.data_offsets.1;
+            self.shard.fetch(range.clone())?;
+            let float = float_of(info.dtype).expect("every tensor was taken as floats");
+            let mut values =
+                self.shard.data(range).chunks(CHECKED_BYTES).flat_map(|bytes| float.widen(bytes));
+            if !values.all(f32::is_finite) {
+                let problem = format!(
+                    "{name:?} holds a NaN or an infinity; import a save from before its training diverged"
+                );
+                return Err(CheckpointError::new(&self.shard.path, problem));
+            }
+        }
+        Ok(())
     }
 
     pub fn changes(&self, role: Role, layer: usize) -> bool {
