@@ -11,7 +11,7 @@ use crate::request::{Filter, SamplingParams};
 
 pub const FILE_NAME: &str = crate::tokenizer::GENERATION_CONFIG;
 /// Fields by which `transformers` would choose other tokens and we cannot, each with the number that turns it off.
-const UNSUPPORTED: [(&str, f64); 9] = [
+const UNSUPPORTED: [(&str, f64); 11] = [
     ("num_beams", 1.0),
     ("typical_p", 1.0),
     ("guidance_scale", 1.0),
@@ -20,11 +20,24 @@ const UNSUPPORTED: [(&str, f64); 9] = [
     ("eta_cutoff", 0.0),
     ("penalty_alpha", 0.0),
     ("no_repeat_ngram_size", 0.0),
+    ("encoder_no_repeat_ngram_size", 0.0),
+    ("min_length", 0.0),
     ("min_new_tokens", 0.0),
 ];
-/// The same for lists, which are off when they are empty.
-const UNSUPPORTED_LISTS: [&str; 5] =
-    ["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"];
+/// The same for fields that are off only when they are null or an empty list.
+const UNSUPPORTED_IF_SET: [&str; 11] = [
+    "bad_words_ids",
+    "force_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "sequence_bias",
+    "stop_strings",
+    "top_h",
+    "forced_bos_token_id",
+    "exponential_decay_length_penalty",
+    "watermarking_config",
+    "dola_layers",
+];
 
 /// `None` if the checkpoint has no such file.
 pub fn read(folder: &Path) -> Result<Option<SamplingParams>, CheckpointError> {
@@ -68,7 +81,7 @@ fn check_supported(fields: Fields<'_>) -> Result<(), String> {
     let is_on = |&(key, off): &(&str, f64)| fields.get(key).is_some_and(|value| value.as_f64() != Some(off));
     let has_items = |key: &&str| fields.get(key).is_some_and(|value| *value != Value::Array(Vec::new()));
     let found = UNSUPPORTED.into_iter().find(is_on).map(|(key, _)| key);
-    match found.or(UNSUPPORTED_LISTS.into_iter().find(has_items)) {
+    match found.or(UNSUPPORTED_IF_SET.into_iter().find(has_items)) {
         Some(key) => Err(format!("`{key}` is set, which gptoss does not support")),
         None => Ok(()),
     }
@@ -128,6 +141,9 @@ mod tests {
             ("do_sample", json!("yes")),
             ("no_repeat_ngram_size", json!(3)),
             ("stop_strings", json!("END")),
+            ("top_h", json!(0.4)),
+            ("forced_bos_token_id", json!(0)),
+            ("min_length", json!(20)),
         ] {
             let problem = parse(&json!({key: value})).unwrap_err();
             assert!(problem.contains(key), "{problem}");
