@@ -274,6 +274,25 @@ fn saving_over_an_adapter_leaves_the_installed_one_alone() {
 }
 
 #[test]
+fn an_adapter_on_one_row_of_one_expert_is_found_and_measured() {
+    let user = User::new();
+    // Only the first rows of each of these experts are sampled.
+    Tiny::Outliers.write(&user.path("base")).unwrap();
+    let module = "model.layers.1.mlp.experts.gate_up_projs.100";
+    let arrays = with_linear_experts(&read_arrays(&user.path("base")));
+    let shape = arrays[&format!("{module}.weight")].shape.clone();
+    write_adapter(&user.path("lora"), "base", &[(module, [shape[0], shape[1]])], 0.0);
+    user.run("import lora --as acme/untrained").succeeds(&[]);
+
+    // The file ends with the last row of the second factor.
+    let path = user.path("lora/adapter_model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    *bytes.last_chunk_mut().unwrap() = 0.001f32.to_le_bytes();
+    fs::write(path, bytes).unwrap();
+    user.run("import lora").fails(&["0.0% of that change survives"]);
+}
+
+#[test]
 fn what_a_checkpoint_declares_and_gptoss_would_ignore_is_refused_by_name() {
     let user = User::new();
     let tokenizer =

@@ -10,8 +10,8 @@ use std::ops::Range;
 use gptoss_kernels::number::{BLOCK, to_int8};
 use gptoss_kernels::rows::Mxfp4;
 
-use super::{Conversion, Piece, Rows};
-use crate::checkpoint::{Checkpoint, CheckpointError, Dtype, Role, TensorSpec};
+use super::{Conversion, Piece, Rows, steps};
+use crate::checkpoint::{Checkpoint, CheckpointError, Dtype, Role, Tensor, TensorSpec};
 
 /// About this many weights are sampled of each tensor.
 const SAMPLED_WEIGHTS: usize = 1 << 20;
@@ -87,6 +87,17 @@ impl Survival {
         }
     }
 
+    /// `tensor` holds experts that an adapter changes.
+    fn add_experts(
+        &mut self,
+        tensor: Tensor,
+        Sample { rows, weight }: Sample,
+    ) -> Result<(), CheckpointError> {
+        let tuned = tensor.read(rows.clone())?;
+        self.add(weight, &tensor.read_base(rows)?, &tuned, &Mxfp4::round(&tuned).widen());
+        Ok(())
+    }
+
     /// It is 1 if rounding keeps the tuned weights, and 0 if it leaves them as far off as the base is. `None` if
     /// nothing is lost.
     fn share(&self) -> Option<f64> {
@@ -104,10 +115,19 @@ pub fn loss_of_adapter(checkpoint: &Checkpoint) -> Result<Option<Loss>, Checkpoi
     let experts = checkpoint.shape().experts;
 
     let mut of_experts = Survival::default();
-    for tensor in adapted(&[Role::GateUpBlocks, Role::DownBlocks], layers) {
-        for Sample { rows, weight } in sample(tensor.spec(), experts, 0..experts) {
-            let tuned = tensor.read(rows.clone())?;
-            of_experts.add(weight, &tensor.read_base(rows)?, &tuned, &Mxfp4::round(&tuned).widen());
+    let adapted_experts = || adapted(&[Role::GateUpBlocks, Role::DownBlocks], layers);
+    for tensor in adapted_experts() {
+        for sample in sample(tensor.spec(), experts, 0..experts) {
+            of_experts.add_experts(tensor, sample)?;
+        }
+    }
+    // A change to a few rows may lie outside the sample, so only reading them all shows that nothing is lost.
+    for tensor in adapted_experts() {
+        for rows in steps(tensor.spec(), 0..tensor.spec().rows()) {
+            if of_experts.share().is_some() {
+                break;
+            }
+            of_experts.add_experts(tensor, Sample { rows, weight: 1.0 })?;
         }
     }
     let mut of_q8_weights = Survival::default();
