@@ -233,7 +233,9 @@ impl Pull<'_> {
                 json.into_iter().chain(optional).chain(shards).collect()
             }
             Some(Kind::Adapter | Kind::AdapterBesideModel) => {
-                optional.chain([adapter::SETTINGS, adapter::WEIGHTS].map(String::from)).collect()
+                let config = listing.has(CONFIG).then_some(CONFIG);
+                let own = config.into_iter().chain([adapter::SETTINGS, adapter::WEIGHTS]);
+                optional.chain(own.map(String::from)).collect()
             }
             Some(Kind::Gguf(first_files)) => {
                 // A GGUF holds its own default sampling.

@@ -242,7 +242,8 @@ fn check_declarations(folder: &Path, vocabulary_folder: &Path) -> anyhow::Result
 
 fn examine_adapter(folder: &Path, base: PathBuf, staging: &Path) -> anyhow::Result<Weights> {
     let opened = Checkpoint::open(&base).context("its base does not load")?;
-    let checkpoint = opened.with_adapter(folder)?.into();
+    let checkpoint = Box::new(opened.with_adapter(folder)?);
+    adapter::check_config(folder, &checkpoint)?;
     copy_json(adapter::SETTINGS, &[folder], staging)?;
     copy_json(CONFIG, &[&base], staging)?;
     for name in OPTIONAL_FILES {

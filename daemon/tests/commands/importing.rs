@@ -315,6 +315,28 @@ fn what_a_checkpoint_declares_and_gptoss_would_ignore_is_refused_by_name() {
     assert_nothing_is_installed(&user);
 }
 
+#[test]
+fn an_adapters_own_config_must_describe_its_base() {
+    let (user, _) = with_base(User::new());
+    write_adapter(&user.path("lora"), "base", &ON_ATTENTION, 0.1);
+    let write_config = |key: &str, value: Value| {
+        fs::copy(user.path("base/config.json"), user.path("lora/config.json")).unwrap();
+        edit_json(&user.path("lora/config.json"), |config| config[key] = value);
+    };
+    for key in ["rope_theta", "max_position_embeddings", "sliding_window"] {
+        write_config(key, json!(777));
+        user.run("import lora").fails(&["lora/config.json", key, "merge it"]);
+    }
+    let hub = hub_with(files_in(&user.path("lora")));
+    let (other, _) = with_base(User::of_hub(&hub.url));
+    other.run("pull acme/lora --base base").fails(&["acme/lora/config.json", "`sliding_window`"]);
+
+    write_config("quantization_config", json!({"quant_method": "bitsandbytes"}));
+    user.run("import lora").succeeds(&[]);
+    hub.state().files = files_in(&user.path("lora"));
+    other.run("pull acme/lora --base base").succeeds(&[]);
+}
+
 fn hub_with(files: Files) -> MockHub {
     let hub = MockHub::new();
     hub.state().files = files;

@@ -117,6 +117,40 @@ impl Config {
             tied_lm_head: fields.flag("tie_word_embeddings")?.unwrap_or(false),
         })
     }
+
+    /// The keys of `config.json` in which the two describe different models. How the tensors are named is none of them.
+    pub(super) fn differences(&self, other: &Self) -> Vec<&'static str> {
+        let Self { shape, context, naming: _, tied_lm_head } = self;
+        let Shape {
+            hidden,
+            intermediate,
+            vocab_size,
+            kv_heads,
+            experts,
+            experts_per_token,
+            layers,
+            window,
+            norm_epsilon,
+            swiglu_limit,
+            rope,
+        } = shape;
+        let compared = [
+            ("`hidden_size`", *hidden == other.shape.hidden),
+            ("`intermediate_size`", *intermediate == other.shape.intermediate),
+            ("`vocab_size`", *vocab_size == other.shape.vocab_size),
+            ("`num_key_value_heads`", *kv_heads == other.shape.kv_heads),
+            ("`num_local_experts`", *experts == other.shape.experts),
+            ("`num_experts_per_tok`", *experts_per_token == other.shape.experts_per_token),
+            ("`num_hidden_layers` or `layer_types`", *layers == other.shape.layers),
+            ("`sliding_window`", *window == other.shape.window),
+            ("`rms_norm_eps`", *norm_epsilon == other.shape.norm_epsilon),
+            ("`swiglu_limit`", *swiglu_limit == other.shape.swiglu_limit),
+            ("`rope_theta`, `rope_scaling` or `rope_parameters`", *rope == other.shape.rope),
+            ("`max_position_embeddings`", *context == other.context),
+            ("`tie_word_embeddings`", *tied_lm_head == other.tied_lm_head),
+        ];
+        compared.into_iter().filter(|(_, is_same)| !is_same).map(|(keys, _)| keys).collect()
+    }
 }
 
 fn check_fixed(config: Fields<'_>) -> Result<(), String> {

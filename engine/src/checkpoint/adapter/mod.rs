@@ -12,7 +12,9 @@ use gptoss_kernels::rows::{Float, add_product};
 use serde_json::json;
 use settings::Scaling;
 
-use super::{Checkpoint, CheckpointError, Config, Role, Shard, float_of, read_json};
+use super::{
+    CONFIG, Checkpoint, CheckpointError, Config, Role, Shard, float_of, read_json, read_json_if_present,
+};
 use crate::files::write_atomically;
 
 pub const SETTINGS: &str = "adapter_config.json";
@@ -52,6 +54,26 @@ pub(super) fn check_base(folder: &Path, base: &Checkpoint) -> Result<(), Checkpo
         base.folder().display()
     );
     Err(CheckpointError::new(folder, problem))
+}
+
+/// Refuses a `config.json` beside the adapter in `folder` that describes another model than `base`.
+pub fn check_config(folder: &Path, base: &Checkpoint) -> Result<(), CheckpointError> {
+    let path = folder.join(CONFIG);
+    let Some(mut written) = read_json_if_present(&path)? else { return Ok(()) };
+    let refuse = |problem: String| {
+        let cure = "an adapter runs with its base's settings, so merge it and import the result, or import it without \
+                    this file";
+        CheckpointError::new(&path, format!("{problem}; {cure}"))
+    };
+    // This says only how the trainer stored its copy of the base.
+    if let Some(fields) = written.as_object_mut() {
+        fields.remove("quantization_config");
+    }
+    let differences = Config::parse(&written).map_err(refuse)?.differences(&base.config);
+    if differences.is_empty() {
+        return Ok(());
+    }
+    Err(refuse(format!("it differs from its base's in {}", differences.join(", and in "))))
 }
 
 /// The model that the adapter in `folder` says it was trained on: a repository, or a path where it was trained.
