@@ -112,8 +112,10 @@ pub fn remove(flags: &RemoveFlags) -> anyhow::Result<()> {
     let settings = flags.settings.start()?;
     let store = ModelStore::new(&settings)?;
     let entries = store.entries_named(&flags.name)?;
+    // The locks come first, so that no import publishes an adapter after the search for them.
+    let locks: anyhow::Result<Vec<_>> = entries.iter().map(Entry::keep_from_daemons).collect();
     entries.iter().try_for_each(|entry| store.check_is_no_base(entry))?;
-    let _locks: Vec<_> = entries.iter().map(Entry::keep_from_daemons).collect::<Result<_, _>>()?;
+    let _locks = locks?;
     for entry in &entries {
         let freed = Size(store.remove(entry)?);
         let folder = entry.folder.display();

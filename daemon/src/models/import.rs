@@ -100,7 +100,7 @@ impl ModelStore {
         self.make_empty(&staging)?;
         tracing::info!("importing {model} from {}", original.path.display());
         let staged = self.examine(original, &staging).and_then(|weights| {
-            self.stage(&weights, &staging)?;
+            let _base = self.stage(&weights, &staging)?;
             publish(&staging, &target).with_context(|| self.unwritable())
         });
         if let Err(error) = staged {

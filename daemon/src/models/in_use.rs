@@ -23,6 +23,19 @@ impl InUse {
         }
     }
 
+    /// As [`Self::add`], but it outwaits a removal that has begun, after which `path` may be gone.
+    pub(super) fn after_any_removal(path: &Path) -> Self {
+        let mut in_use = Self::default();
+        if let Ok(file) = File::open(path)
+            && matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
+        {
+            tracing::info!("waiting for a removal of {}", path.display());
+            in_use.0.extend(file.lock_shared().map(|()| file));
+        }
+        in_use.add(path);
+        in_use
+    }
+
     /// An adapter needs its base too.
     pub fn add_checkpoint(&mut self, checkpoint: &Checkpoint) {
         self.add(checkpoint.folder());

@@ -53,8 +53,8 @@ impl Entry {
     pub fn keep_from_daemons(&self) -> anyhow::Result<InUse> {
         InUse::exclude(&self.folder, self.derived_folder.as_deref()).with_context(|| {
             format!(
-                "{} is loaded by a running daemon, or will be at its next request; have it `gptoss use` another \
-                 model or `gptoss unload`, or stop it, first",
+                "{} is loaded by a running daemon, or will be at its next request, or an adapter is being installed on \
+                 it; have the daemon `gptoss use` another model or `gptoss unload`, or stop it, first",
                 self.name
             )
         })

@@ -15,7 +15,7 @@ use super::hub::{Hub, Listing, RemoteFile};
 use super::progress::Progress;
 use super::staging::{CONVERTED, HEADERS, IMPORTED, MENDING, PARTIAL, lock, make_way, publish};
 use super::weights::{Kind, Original, Weights};
-use super::{Installed, ModelStore, demo};
+use super::{InUse, Installed, ModelStore, demo};
 use crate::settings::{HubModel, Repository};
 
 /// The largest file that is fetched before the disk is known to have room. gpt-oss's `tokenizer.json` has 27 MiB.
@@ -82,15 +82,15 @@ impl ModelStore {
 
         let pull = Pull { store: self, hub, staging: &staging };
         let fetched = match model {
-            HubModel::Demo => pull.demo(),
+            HubModel::Demo => pull.demo().map(|whole| (whole, InUse::default())),
             HubModel::Repository(repository) => pull.repository(repository),
         };
         if fetched.is_err() {
             // A folder that was being mended goes back. An empty one, as a misspelt name leaves, goes away.
             let _ = if is_mending { fs::rename(&staging, &target) } else { fs::remove_dir(&staging) };
         }
-        let whole = &fetched?;
-        publish(whole, &target).with_context(unwritable)?;
+        let (whole, _base) = fetched?;
+        publish(&whole, &target).with_context(unwritable)?;
         let _ = fs::remove_file(target.join(MENDING));
         if staging.exists() {
             fs::remove_dir_all(&staging).with_context(unwritable)?;
@@ -124,8 +124,8 @@ impl Pull<'_> {
         Ok(converted)
     }
 
-    /// Fetches the main branch. Returns the folder of the checkpoint.
-    fn repository(&self, repository: &Repository) -> anyhow::Result<PathBuf> {
+    /// Fetches the main branch. Returns what [`Self::convert`] does.
+    fn repository(&self, repository: &Repository) -> anyhow::Result<(PathBuf, InUse)> {
         let listing = self.hub.list(repository, "main")?;
         let files = self.needed_files(&listing)?;
         let earlier = Receipt::read(self.staging).map(|receipt| receipt.files).unwrap_or_default();
@@ -157,14 +157,14 @@ impl Pull<'_> {
         config.is_ok_and(|config| config["quantization_config"]["quant_method"] == "mxfp4")
     }
 
-    /// Converts the fetched files if they need it. Returns the folder of the checkpoint.
-    fn convert(&self) -> anyhow::Result<PathBuf> {
+    /// Converts the fetched files if they need it. Returns the folder of the checkpoint, and the lock on any base.
+    fn convert(&self) -> anyhow::Result<(PathBuf, InUse)> {
         let converted = self.staging.join(CONVERTED);
         let outcome = self.examine(self.staging, &converted).and_then(|weights| match weights {
-            Weights::Loadable(folder) => Ok(folder),
-            weights => self.store.stage(&weights, &converted).map(|()| converted.clone()),
+            Weights::Loadable(folder) => Ok((folder, InUse::default())),
+            weights => self.store.stage(&weights, &converted).map(|base| (converted.clone(), base)),
         });
-        if !outcome.as_ref().is_ok_and(|whole| *whole == converted) {
+        if !outcome.as_ref().is_ok_and(|(whole, _)| *whole == converted) {
             let _ = fs::remove_dir_all(&converted);
         }
         outcome

@@ -165,8 +165,9 @@ impl ModelStore {
             .map_or_else(|| Weights::Loadable(folder.to_owned()), |found| Weights::Convertible(found.into())))
     }
 
-    /// Puts `weights` into `staging`, beside the files that [`Self::examine`] has put there.
-    pub(super) fn stage(&self, weights: &Weights, staging: &Path) -> anyhow::Result<()> {
+    /// Puts `weights` into `staging`, beside the files that [`Self::examine`] has put there. The result keeps
+    /// `gptoss rm` from an adapter's base, so hold it until the adapter is published.
+    pub(super) fn stage(&self, weights: &Weights, staging: &Path) -> anyhow::Result<InUse> {
         let copy_bytes = |file_bytes| weights.copy_bytes(file_bytes);
         match weights {
             Weights::Loadable(folder) => {
@@ -178,19 +179,25 @@ impl ModelStore {
                     self.judge(loss, Some(base))?;
                 }
                 let base = self.base_for_the_server(base)?;
-                let mut in_use = InUse::default();
-                in_use.add(&base);
+                let in_use = InUse::after_any_removal(&base);
+                ensure!(
+                    base.exists(),
+                    "its base, {}, has just been removed; install that again",
+                    base.display()
+                );
                 self.link_or_copy(folder, vec![adapter::WEIGHTS.into()], staging, copy_bytes)?;
                 let digest = Checkpoint::open(&base)?.with_adapter(staging)?.sample_digest()?;
-                return adapter::link_base(staging, &self.link_to(&base), &digest)
-                    .with_context(|| self.unwritable());
+                adapter::link_base(staging, &self.link_to(&base), &digest)
+                    .with_context(|| self.unwritable())?;
+                return Ok(in_use);
             }
             Weights::Convertible(conversion) => {
                 self.check_space(conversion.bytes(), copy_bytes(0))?;
                 self.convert(conversion, staging)?;
             }
         }
-        Ok(contents::check(staging)?)
+        contents::check(staging)?;
+        Ok(InUse::default())
     }
 
     fn convert(&self, conversion: &Conversion, staging: &Path) -> anyhow::Result<()> {

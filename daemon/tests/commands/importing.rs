@@ -337,6 +337,21 @@ fn an_adapters_own_config_must_describe_its_base() {
     other.run("pull acme/lora --base base").succeeds(&[]);
 }
 
+#[test]
+fn an_adapter_is_not_installed_on_a_base_that_is_being_removed() {
+    let (user, _) = with_base(User::new());
+    write_adapter(&user.path("lora"), "base", &ON_ATTENTION, 0.1);
+    // This is the lock that `gptoss rm` holds.
+    let removal = fs::File::open(user.path("base")).unwrap();
+    removal.lock().unwrap();
+    let mut import = user.start("import lora");
+    import.after("waiting for a removal");
+    fs::remove_dir_all(user.path("base")).unwrap();
+    drop(removal);
+    import.wait().fails(&["has just been removed"]);
+    assert_nothing_is_installed(&user);
+}
+
 fn hub_with(files: Files) -> MockHub {
     let hub = MockHub::new();
     hub.state().files = files;
