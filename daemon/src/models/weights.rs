@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail, ensure};
 use gptoss_engine::checkpoint::{Checkpoint, adapter};
 use gptoss_engine::convert::gguf::{Gguf, names_of_parts};
-use gptoss_engine::convert::{Conversion, ConvertError, Loss, OffGrid, loss_of_adapter};
+use gptoss_engine::convert::{Conversion, ConvertError, Loss, OffGrid, losses_of_adapter};
 use gptoss_engine::options::WeightDtype;
 use gptoss_engine::tokenizer::{Sources, Tokenizer, TokenizerFile};
 use gptoss_engine::units::Size;
@@ -175,7 +175,7 @@ impl ModelStore {
             }
             Weights::Adapter { folder, base, checkpoint } => {
                 checkpoint.check_adapter_is_finite()?;
-                if let Some(loss) = loss_of_adapter(checkpoint)? {
+                for loss in losses_of_adapter(checkpoint)? {
                     self.judge(loss, Some(base))?;
                 }
                 let base = self.base_for_the_server(base)?;
@@ -201,24 +201,22 @@ impl ModelStore {
     }
 
     fn convert(&self, conversion: &Conversion, staging: &Path) -> anyhow::Result<()> {
-        let judge_sample = |found| -> anyhow::Result<()> {
-            // The base is looked for only when there is a change to measure.
-            if conversion.loss(None, Option::clone(&found))?.is_none() {
-                return Ok(());
-            }
-            let base = self.base_of_export(conversion.shape())?;
-            let loss = conversion.loss(base.as_ref(), found)?;
-            loss.map_or(Ok(()), |loss| self.judge(loss, base.as_ref().map(Checkpoint::folder)))
+        let write = |off_grid| {
+            tracing::info!("converting it into a checkpoint of {}", Size(conversion.bytes()));
+            let progress = Progress::new(conversion.bytes(), self.on_progress.clone());
+            conversion.write(staging, off_grid, |bytes| progress.advance(bytes))
         };
-        judge_sample(None)?;
-        tracing::info!("converting it into a checkpoint of {}", Size(conversion.bytes()));
-        let progress = Progress::new(conversion.bytes(), self.on_progress.clone());
-        let off_grid = if self.choices.accepts_loss { OffGrid::Round } else { OffGrid::Refuse };
-        match conversion.write(staging, off_grid, |bytes| progress.advance(bytes)) {
-            Err(ConvertError::OffGrid(piece)) => {
-                judge_sample(Some(piece))?;
-                bail!("its experts changed while they were read; import it again")
-            }
+        // The first attempt stops at any changed weight, so that none is rounded before the loss has been stated.
+        let mut outcome = write(OffGrid::Refuse);
+        if matches!(outcome, Err(ConvertError::OffGrid)) {
+            let base = self.base_of_export(conversion.shape())?;
+            tracing::info!("its experts were changed, so all of them are read to measure the loss");
+            let loss = conversion.loss(base.as_ref())?;
+            let loss = loss.context("its experts changed while they were read; import it again")?;
+            self.judge(loss, base.as_ref().map(Checkpoint::folder))?;
+            outcome = write(OffGrid::Round);
+        }
+        match outcome {
             Err(error @ ConvertError::Write(_)) => Err(anyhow!(error).context(self.unwritable())),
             outcome => Ok(outcome?),
         }

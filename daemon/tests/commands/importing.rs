@@ -135,7 +135,6 @@ fn a_conversion_that_is_killed_or_runs_out_of_room_installs_nothing() {
 #[test]
 fn one_changed_weight_of_one_expert_is_found_and_measured() {
     let user = User::new();
-    // These experts are too many to be sampled whole, so it is the conversion that must find the weight.
     for folder in ["base", "export"] {
         Tiny::Outliers.write(&user.path(folder)).unwrap();
     }
@@ -152,6 +151,7 @@ fn one_changed_weight_of_one_expert_is_found_and_measured() {
     user.run("import export").fails(&["converting it", "would move", "--base"]);
     user.run("import export --base acme/same").fails(&["0.0% of that change survives", "acme/same"]);
     assert!(!user.model("local--export").exists());
+    user.run("import export --base acme/same --accept-loss").succeeds(&["0.0% of that change survives"]);
 }
 
 #[test]
@@ -276,7 +276,6 @@ fn saving_over_an_adapter_leaves_the_installed_one_alone() {
 #[test]
 fn an_adapter_on_one_row_of_one_expert_is_found_and_measured() {
     let user = User::new();
-    // Only the first rows of each of these experts are sampled.
     Tiny::Outliers.write(&user.path("base")).unwrap();
     let module = "model.layers.1.mlp.experts.gate_up_projs.100";
     let arrays = with_linear_experts(&read_arrays(&user.path("base")));
@@ -288,8 +287,15 @@ fn an_adapter_on_one_row_of_one_expert_is_found_and_measured() {
     let path = user.path("lora/adapter_model.safetensors");
     let mut bytes = fs::read(&path).unwrap();
     *bytes.last_chunk_mut().unwrap() = 0.001f32.to_le_bytes();
-    fs::write(path, bytes).unwrap();
+    fs::write(&path, bytes).unwrap();
     user.run("import lora").fails(&["0.0% of that change survives"]);
+
+    // Rounding erases the faint change to every row, and keeps most of the far larger one to the last.
+    write_adapter(&user.path("lora"), "base", &[(module, [shape[0], shape[1]])], 1e-6);
+    let mut bytes = fs::read(&path).unwrap();
+    *bytes.last_chunk_mut().unwrap() = 1000f32.to_le_bytes();
+    fs::write(&path, bytes).unwrap();
+    user.run("import lora").fails(&["it changes the experts, and 98."]);
 }
 
 #[test]

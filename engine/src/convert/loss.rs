@@ -6,17 +6,14 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use gptoss_kernels::number::{BLOCK, to_int8};
 use gptoss_kernels::rows::Mxfp4;
 
-use super::{Conversion, Piece, Rows, steps};
-use crate::checkpoint::{Checkpoint, CheckpointError, Dtype, Role, Tensor, TensorSpec};
-
-/// About this many weights are sampled of each tensor.
-const SAMPLED_WEIGHTS: usize = 1 << 20;
-/// The stretches that are sampled of a matrix that is not the experts'.
-const STRETCHES: usize = 8;
+use super::{Conversion, PIECE_WEIGHTS, Piece, Rows, cut, steps};
+use crate::checkpoint::{Checkpoint, CheckpointError, Dtype, Role, Tensor};
+use crate::parallel;
 
 /// What rounding would do to a fine-tune. It displays as a clause.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,7 +43,7 @@ impl fmt::Display for Loss {
             ),
             Self::Unmeasured { moved } => write!(
                 out,
-                "its experts were changed: rounding to MXFP4 would move up to {:.1}% of their weights, which may erase the \
+                "its experts were changed: rounding to MXFP4 would move {:.1}% of their weights, which may erase the \
                  change",
                 // Rounded up, so that one moved weight does not show as none.
                 (1000.0 * moved).ceil() / 10.0
@@ -55,47 +52,46 @@ impl fmt::Display for Loss {
     }
 }
 
-/// Some rows of a tensor that stand for `weight` times as many.
-struct Sample {
-    rows: Range<usize>,
-    weight: f64,
-}
-
-/// The first rows of some of the `stretches` equal parts of a tensor: of those that `chosen` numbers.
-fn sample(spec: &TensorSpec, stretches: usize, chosen: Range<usize>) -> impl Iterator<Item = Sample> + use<> {
-    let stretch_rows = spec.rows() / stretches;
-    let count = (SAMPLED_WEIGHTS / spec.columns()).div_ceil(chosen.len()).min(stretch_rows);
-    let weight = spec.rows() as f64 / (count * chosen.len()) as f64;
-    chosen.map(move |stretch| {
-        let first = stretch % stretches * stretch_rows;
-        Sample { rows: first..first + count, weight }
-    })
-}
-
-/// Estimates of sums of squares over all weights.
+/// Sums over the weights that have been read.
 #[derive(Default)]
 struct Survival {
+    /// The squares of the differences from the base.
     change: f64,
+    /// The squares of the rounding errors.
     error: f64,
+    weights: usize,
+    /// The weights that rounding moves.
+    moved: usize,
 }
 
 impl Survival {
-    fn add(&mut self, weight: f64, base: &[f32], tuned: &[f32], rounded: &[f32]) {
-        for ((base, tuned), rounded) in base.iter().zip(tuned).zip(rounded) {
-            self.change += weight * f64::from(tuned - base).powi(2);
-            self.error += weight * f64::from(tuned - rounded).powi(2);
-        }
+    /// Has `measure` read each of `pieces`, on every core.
+    fn of_all<Work: Sync>(
+        pieces: &[Work],
+        measure: impl Fn(&Work, &mut Self) -> Result<(), CheckpointError> + Sync,
+    ) -> Result<Self, CheckpointError> {
+        let total = Mutex::new(Self::default());
+        parallel::for_each(pieces.len(), |index, _: &mut ()| {
+            let mut part = Self::default();
+            measure(&pieces[index], &mut part)?;
+            let mut total = total.lock().expect("adding does not panic");
+            total.change += part.change;
+            total.error += part.error;
+            total.weights += part.weights;
+            total.moved += part.moved;
+            Ok::<(), CheckpointError>(())
+        })?;
+        Ok(total.into_inner().expect("adding does not panic"))
     }
 
-    /// `tensor` holds experts that an adapter changes.
-    fn add_experts(
-        &mut self,
-        tensor: Tensor,
-        Sample { rows, weight }: Sample,
-    ) -> Result<(), CheckpointError> {
-        let tuned = tensor.read(rows.clone())?;
-        self.add(weight, &tensor.read_base(rows)?, &tuned, &Mxfp4::round(&tuned).widen());
-        Ok(())
+    fn add_change(&mut self, base: &[f32], tuned: &[f32]) {
+        self.change += squared_distance(base, tuned);
+    }
+
+    fn add_rounding(&mut self, tuned: &[f32], rounded: &[f32]) {
+        self.error += squared_distance(tuned, rounded);
+        self.weights += tuned.len();
+        self.moved += tuned.iter().zip(rounded).filter(|(tuned, rounded)| tuned != rounded).count();
     }
 
     /// It is 1 if rounding keeps the tuned weights, and 0 if it leaves them as far off as the base is. `None` if
@@ -105,45 +101,54 @@ impl Survival {
     }
 }
 
-/// `None` if `checkpoint` has no adapter, or one that rounding treats like any other weights.
-pub fn loss_of_adapter(checkpoint: &Checkpoint) -> Result<Option<Loss>, CheckpointError> {
+fn squared_distance(from: &[f32], to: &[f32]) -> f64 {
+    from.iter().zip(to).map(|(from, to)| f64::from(to - from).powi(2)).sum()
+}
+
+/// Reads all that the adapter changes, since a change to a few rows may outweigh the rest. It is empty if `checkpoint`
+/// has no adapter, or one that rounding treats like any other weights.
+pub fn losses_of_adapter(checkpoint: &Checkpoint) -> Result<Vec<Loss>, CheckpointError> {
     let adapted = |roles: &'static [Role], layers: usize| {
         let places = (0..layers).flat_map(move |layer| roles.iter().map(move |&role| (role, layer)));
         places.flat_map(|(role, layer)| checkpoint.tensors(role, layer)).filter(|tensor| tensor.is_adapted())
     };
     let layers = checkpoint.shape().layers.len();
-    let experts = checkpoint.shape().experts;
 
-    let mut of_experts = Survival::default();
-    let adapted_experts = || adapted(&[Role::GateUpBlocks, Role::DownBlocks], layers);
-    for tensor in adapted_experts() {
-        for sample in sample(tensor.spec(), experts, 0..experts) {
-            of_experts.add_experts(tensor, sample)?;
-        }
-    }
-    // A change to a few rows may lie outside the sample, so only reading them all shows that nothing is lost.
-    for tensor in adapted_experts() {
-        for rows in steps(tensor.spec(), 0..tensor.spec().rows()) {
-            if of_experts.share().is_some() {
-                break;
-            }
-            of_experts.add_experts(tensor, Sample { rows, weight: 1.0 })?;
-        }
-    }
-    let mut of_q8_weights = Survival::default();
+    let experts = adapted(&[Role::GateUpBlocks, Role::DownBlocks], layers);
+    let of_experts = survival_of_adapted(experts, |_| true, |tuned| Mxfp4::round(tuned).widen())?;
     let dense = adapted(&[Role::Qkv, Role::Output], layers).chain(adapted(&[Role::LmHead], 1));
     // Only F32 holds the values of Q8_0.
-    for tensor in dense.filter(|tensor| tensor.spec().dtype == Dtype::F32) {
-        for Sample { rows, weight } in sample(tensor.spec(), STRETCHES, 0..STRETCHES) {
+    let in_f32 = dense.filter(|tensor| tensor.spec().dtype == Dtype::F32);
+    let of_q8_weights = survival_of_adapted(in_f32, is_on_int8_grid, through_int8)?;
+
+    let of_experts = of_experts.share().map(|survives| Loss::OfExperts { survives });
+    let of_q8_weights = of_q8_weights.share().map(|survives| Loss::OfQ8Weights { survives });
+    Ok(of_experts.into_iter().chain(of_q8_weights).collect())
+}
+
+/// Counts the rows of `tensors` whose base lies on the grid of `round`.
+fn survival_of_adapted<'a>(
+    tensors: impl Iterator<Item = Tensor<'a>>,
+    is_on_grid: fn(&[f32]) -> bool,
+    round: fn(&[f32]) -> Vec<f32>,
+) -> Result<Survival, CheckpointError> {
+    let mut pieces: Vec<(Tensor, Range<usize>)> = Vec::new();
+    for tensor in tensors {
+        let spec = tensor.spec();
+        pieces.extend(cut(0..spec.rows(), PIECE_WEIGHTS / spec.columns()).map(|rows| (tensor, rows)));
+    }
+    Survival::of_all(&pieces, |(tensor, piece), survival| {
+        for rows in steps(tensor.spec(), piece.clone()) {
             let base = tensor.read_base(rows.clone())?;
-            if is_on_int8_grid(&base) {
+            if is_on_grid(&base) {
                 let tuned = tensor.read(rows)?;
-                of_q8_weights.add(weight, &base, &tuned, &through_int8(&tuned));
+                survival.add_change(&base, &tuned);
+                survival.add_rounding(&tuned, &round(&tuned));
             }
         }
-    }
-    let of_experts = of_experts.share().map(|survives| Loss::OfExperts { survives });
-    Ok(of_experts.or(of_q8_weights.share().map(|survives| Loss::OfQ8Weights { survives })))
+        tensor.release(piece.clone());
+        Ok(())
+    })
 }
 
 /// A block whose scale is subnormal in F16 may not come back exactly, so most is enough.
@@ -161,43 +166,42 @@ fn through_int8(values: &[f32]) -> Vec<f32> {
 }
 
 impl Conversion {
-    /// Samples each tensor of experts, and also reads `found`, at which a conversion has stopped. `None` if all of that
-    /// lies on the grid. A `base` must have the same shape.
-    pub fn loss(
-        &self,
-        base: Option<&Checkpoint>,
-        found: Option<Piece>,
-    ) -> Result<Option<Loss>, CheckpointError> {
-        let found = found.map(|Piece { tensor, rows }| (&self.specs[tensor], Sample { rows, weight: 1.0 }));
-        let mut survival = Survival::default();
-        let mut weights = 0.0;
-        let mut moved = 0.0;
-        for (spec, Sample { rows, weight }) in self.samples().chain(found) {
-            let Rows::Widened(tuned) = self.reader.read(spec, rows.clone())? else { continue };
-            self.reader.release(spec, rows.clone());
-            let rounded = self.round(spec, &tuned)?.0.widen();
-            weights += weight * tuned.len() as f64;
-            moved += weight
-                * tuned.iter().zip(&rounded).filter(|(tuned, rounded)| tuned != rounded).count() as f64;
-            if let Some(base) = base.and_then(|base| base.tensors(spec.role, spec.layer).next()) {
-                survival.add(weight, &base.read(rows)?, &tuned, &rounded);
-            }
-        }
+    /// Reads all of the experts. `None` if they lie on the grid. A `base` must have the same shape.
+    pub fn loss(&self, base: Option<&Checkpoint>) -> Result<Option<Loss>, CheckpointError> {
+        let mut pieces = self.pieces();
+        pieces.retain(|piece| self.specs[piece.tensor].role.is_mxfp4());
+        let survival = Survival::of_all(&pieces, |piece, survival| self.measure(piece, base, survival))?;
+        let moved = survival.moved as f64 / survival.weights as f64;
         Ok(match base {
             Some(_) => survival.share().map(|survives| Loss::OfExperts { survives }),
-            None => (moved > 0.0).then(|| Loss::Unmeasured { moved: moved / weights }),
+            None => (survival.moved > 0).then_some(Loss::Unmeasured { moved }),
         })
     }
 
-    /// An export may keep each expert transposed, so that a few of its rows cost as much to read as all of them. So this
-    /// takes as few experts as hold a sample, and other ones of each tensor.
-    fn samples(&self) -> impl Iterator<Item = (&TensorSpec, Sample)> {
-        let experts = self.shape.experts;
-        let of_blocks = self.specs.iter().filter(|spec| spec.role.scales().is_some());
-        of_blocks.enumerate().flat_map(move |(turn, spec)| {
-            let count = SAMPLED_WEIGHTS.div_ceil(spec.rows() / experts * spec.columns()).min(experts);
-            sample(spec, experts, turn..turn + count).map(move |sample| (spec, sample))
-        })
+    fn measure(
+        &self,
+        piece: &Piece,
+        base: Option<&Checkpoint>,
+        survival: &mut Survival,
+    ) -> Result<(), CheckpointError> {
+        let spec = &self.specs[piece.tensor];
+        let base = base.and_then(|base| base.tensors(spec.role, spec.layer).next());
+        for rows in steps(spec, piece.rows.clone()) {
+            let tuned = match self.reader.read(spec, rows.clone())? {
+                Rows::Widened(tuned) => tuned,
+                Rows::Mxfp4(tuned) => tuned.widen(),
+                Rows::Stored(_) => unreachable!("readers widen the floats of experts"),
+            };
+            survival.add_rounding(&tuned, &self.round(spec, &tuned)?.0.widen());
+            if let Some(base) = base {
+                survival.add_change(&base.read(rows)?, &tuned);
+            }
+        }
+        self.reader.release(spec, piece.rows.clone());
+        if let Some(base) = base {
+            base.release(piece.rows.clone());
+        }
+        Ok(())
     }
 }
 
@@ -215,7 +219,8 @@ mod tests {
             tuned[1] += changes[0];
             tuned[2] += changes[1];
             let mut survival = Survival::default();
-            survival.add(1.0, &base, &tuned, &Mxfp4::round(&tuned).widen());
+            survival.add_change(&base, &tuned);
+            survival.add_rounding(&tuned, &Mxfp4::round(&tuned).widen());
             survival.share()
         };
         assert_eq!(share([0.125, -0.125]), Some(0.0));

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use gptoss_kernels::Shape;
 use gptoss_kernels::rows::Mxfp4;
-pub use loss::{Loss, loss_of_adapter};
+pub use loss::{Loss, losses_of_adapter};
 use rustix::fs::{Advice, fadvise};
 use serde_json::Value;
 
@@ -60,8 +60,7 @@ pub enum OffGrid {
 }
 
 /// Rows of one tensor, and of one expert at most.
-#[derive(Clone, Debug)]
-pub struct Piece {
+struct Piece {
     /// An index into the specs.
     tensor: usize,
     rows: Range<usize>,
@@ -74,7 +73,7 @@ pub enum ConvertError {
     #[error("cannot write the converted model: {0}")]
     Write(#[from] io::Error),
     #[error("its experts do not lie on the MXFP4 grid")]
-    OffGrid(Piece),
+    OffGrid,
 }
 
 /// Weights whose headers have passed every check, and that are ready to be converted.
@@ -190,7 +189,7 @@ impl Output<'_> {
                 Rows::Widened(values) if spec.role.is_mxfp4() => {
                     let (mxfp4, is_exact) = self.conversion.round(spec, &values)?;
                     if !is_exact && self.off_grid == OffGrid::Refuse {
-                        return Err(ConvertError::OffGrid(Piece { tensor: piece.tensor, rows }));
+                        return Err(ConvertError::OffGrid);
                     }
                     self.write_mxfp4(piece.tensor, rows.start, &mxfp4)?
                 }

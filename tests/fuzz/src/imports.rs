@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use gptoss_engine::checkpoint::Checkpoint;
 use gptoss_engine::convert::gguf::Gguf;
-use gptoss_engine::convert::{OffGrid, loss_of_adapter};
+use gptoss_engine::convert::{OffGrid, losses_of_adapter};
 use gptoss_engine::options::WeightDtype;
 use gptoss_engine::packed;
 use gptoss_engine::progress::Progress;
@@ -89,7 +89,7 @@ pub fn adapter(input: &[u8]) -> bool {
     write_shard(&folder.join("adapter_model.safetensors"), &header);
     match Checkpoint::open(&path("base")).unwrap().with_adapter(&folder) {
         Ok(checkpoint) => {
-            drop(loss_of_adapter(&checkpoint));
+            drop(losses_of_adapter(&checkpoint));
             drop(packed::open(&checkpoint, WeightDtype::Int8, &path("cache"), &Progress::default()));
             true
         }
