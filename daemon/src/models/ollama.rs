@@ -6,6 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
+use gptoss_engine::generation_config;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -117,6 +118,13 @@ pub fn original(store: &Path, manifest: &Path) -> anyhow::Result<Original> {
         );
     };
     std::fs::File::open(&path).with_context(|| unreadable(&path))?;
+    if let Err(problem) = generation_config::parse(&sampling.clone().into()) {
+        bail!(
+            "in the parameters of its Modelfile, {problem}; correct that and run `ollama create` again, or import {} \
+             to do without them",
+            path.display()
+        );
+    }
     Ok(Original { sampling, ..Original::at(&path) })
 }
 

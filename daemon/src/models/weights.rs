@@ -10,7 +10,7 @@ use gptoss_engine::checkpoint::{Checkpoint, adapter};
 use gptoss_engine::convert::gguf::{Gguf, names_of_parts};
 use gptoss_engine::convert::{Conversion, ConvertError, Loss, OffGrid, losses_of_adapter};
 use gptoss_engine::options::WeightDtype;
-use gptoss_engine::tokenizer::{Sources, Tokenizer, TokenizerFile};
+use gptoss_engine::tokenizer::{Sources, Tokenizer, TokenizerError, TokenizerFile};
 use gptoss_engine::units::Size;
 use gptoss_engine::{generation_config, packed};
 use serde_json::{Map, Value};
@@ -240,9 +240,10 @@ impl ModelStore {
 }
 
 /// Checks the default sampling, the stop tokens, the tokenizer and the chat template that `folder` declares.
-fn check_declarations(folder: &Path, vocabulary_folder: &Path) -> anyhow::Result<Tokenizer> {
+fn check_declarations(folder: &Path, vocabulary_folder: &Path) -> anyhow::Result<()> {
     generation_config::read(folder)?;
-    Ok(Tokenizer::with_vocabulary_of(vocabulary_folder, folder, &Sources::default())?)
+    Tokenizer::with_vocabulary_of(vocabulary_folder, folder, &Sources::default())?;
+    Ok(())
 }
 
 fn examine_adapter(folder: &Path, base: PathBuf, staging: &Path) -> anyhow::Result<Weights> {
@@ -263,10 +264,24 @@ fn examine_gguf(path: &Path, sampling: &Map<String, Value>, staging: &Path) -> a
     copy_json(TokenizerFile::FILE_NAME, path.parent().as_slice(), staging)?;
     let mut defaults = gguf.generation_config();
     defaults.extend(sampling.clone());
-    fs::write(staging.join(generation_config::FILE_NAME), format!("{:#}\n", Value::Object(defaults)))
+    let defaults = Value::Object(defaults);
+    // The messages name the GGUF, since the staged file will be gone when they are read.
+    generation_config::parse(&defaults).map_err(|problem| {
+        anyhow!(
+            "{}: in its default sampling, {problem}; correct `general.sampling` in its metadata, or convert the model \
+             again with other defaults",
+            path.display()
+        )
+    })?;
+    fs::write(staging.join(generation_config::FILE_NAME), format!("{defaults:#}\n"))
         .with_context(|| format!("cannot write to {}", staging.display()))?;
-    let tokenizer = check_declarations(staging, staging)
-        .with_context(|| format!("the defaults that come with {} cannot be used", path.display()))?;
+    let folder = path.parent().unwrap_or(staging);
+    let tokenizer = match Tokenizer::with_vocabulary_of(folder, staging, &Sources::default()) {
+        Err(TokenizerError::Declared(error)) => {
+            bail!("{}: in its metadata, {}", path.display(), error.problem)
+        }
+        outcome => outcome?,
+    };
     gguf.check_tokenizer(&tokenizer)?;
     Ok(Weights::Convertible(gguf.conversion.into()))
 }

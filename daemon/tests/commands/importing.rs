@@ -358,6 +358,34 @@ fn an_adapter_is_not_installed_on_a_base_that_is_being_removed() {
     assert_nothing_is_installed(&user);
 }
 
+#[test]
+fn bad_defaults_are_refused_with_the_place_that_they_came_from() {
+    let (user, gguf) = with_base(User::new().with("OLLAMA_MODELS", "store"));
+    for (key, value, words) in [
+        ("general.sampling.temp", json!(3.5), "correct `general.sampling`"),
+        ("tokenizer.ggml.eos_token_id", json!(999_999), "`eos_token_id` has 999999"),
+    ] {
+        let mut gguf = gguf.clone();
+        gguf.metadata.insert(key.into(), value);
+        fs::write(user.path("bad.gguf"), gguf.bytes()).unwrap();
+        let refusal = user.run("import bad.gguf").fails(&["bad.gguf: ", words]);
+        assert!(!refusal.output.contains(".partial"), "{}", refusal.output);
+    }
+
+    let layers = ["model", "params"]
+        .map(|kind| json!({"mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": kind}));
+    for (path, bytes) in [
+        ("manifests/registry.ollama.ai/acme/tune/v1", json!({"layers": layers}).to_string().into_bytes()),
+        ("blobs/params", json!({"temperature": 3.5}).to_string().into_bytes()),
+        ("blobs/model", gguf.bytes()),
+    ] {
+        let path = user.path("store").join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, bytes).unwrap();
+    }
+    user.run("import acme/tune:v1").fails(&["Modelfile", "temperature", "ollama create", "blobs/model"]);
+}
+
 fn hub_with(files: Files) -> MockHub {
     let hub = MockHub::new();
     hub.state().files = files;
