@@ -125,6 +125,11 @@ impl ModelStore {
     pub(super) fn examine(&self, original: &Original, staging: &Path) -> anyhow::Result<Weights> {
         let folder = original.path.as_path();
         if folder.is_file() {
+            ensure!(
+                folder.extension().is_none_or(|extension| extension != "safetensors"),
+                "a safetensors file needs the files beside it; import its folder, {}",
+                folder.parent().unwrap_or(folder).display()
+            );
             return examine_gguf(folder, &original.sampling, staging);
         }
         match Kind::in_folder(folder) {

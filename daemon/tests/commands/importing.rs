@@ -386,6 +386,14 @@ fn bad_defaults_are_refused_with_the_place_that_they_came_from() {
     user.run("import acme/tune:v1").fails(&["Modelfile", "temperature", "ollama create", "blobs/model"]);
 }
 
+#[test]
+fn a_safetensors_file_is_refused_with_the_name_of_its_folder() {
+    let user = User::new();
+    write_adapter(&user.path("lora"), "base", &ON_ATTENTION, 0.1);
+    let cure = format!("import its folder, {}", user.path("lora").display());
+    user.run("import lora/adapter_model.safetensors").fails(&[&cure]);
+}
+
 fn hub_with(files: Files) -> MockHub {
     let hub = MockHub::new();
     hub.state().files = files;
