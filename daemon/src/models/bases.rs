@@ -7,6 +7,7 @@ use gptoss_engine::checkpoint::{Checkpoint, Published, adapter};
 use gptoss_kernels::Shape;
 
 use super::import::default_name;
+use super::staging::PARTIAL;
 use super::weights::{Original, TuneChoices};
 use super::{Entry, EntryKind, Installed, ModelStore};
 use crate::settings::{HubModel, ModelName};
@@ -63,11 +64,22 @@ impl ModelStore {
     }
 
     /// `base`, or a copy that is imported now if the adapter is for the service, which sees only its own folders.
-    pub(super) fn base_for_the_server(&self, base: &Path) -> anyhow::Result<PathBuf> {
+    /// `staging` is the adapter's.
+    pub(super) fn base_for_the_server(&self, base: &Path, staging: &Path) -> anyhow::Result<PathBuf> {
         if !self.environment.is_administrator() || self.link_to(base).is_relative() {
             return Ok(base.to_owned());
         }
+        self.import_base(base, staging)
+    }
+
+    fn import_base(&self, base: &Path, staging: &Path) -> anyhow::Result<PathBuf> {
         let model = default_name(base, None)?;
+        // The adapter's import holds the lock on its name, for which this one would wait for ever.
+        ensure!(
+            !staging.starts_with(self.folder.join(PARTIAL).join(model.folder_name())),
+            "the service needs its own copy of the base, which will be {model}; import the adapter under another name \
+             with --as ORG/NAME"
+        );
         ensure!(
             self.find_own(&model).is_none(),
             "the service cannot see the base in {}, and has a {model} already; if that is the same, pass --base {model}",
@@ -75,7 +87,8 @@ impl ModelStore {
         );
         tracing::info!("the service needs its own copy of the base, so that is imported first");
         let store = Self { choices: TuneChoices::default(), ..self.clone() };
-        let imported = store.import_original(&Original::at(base), None, Some(&model))?;
+        let original = Original { is_base: true, ..Original::at(base) };
+        let imported = store.import_original(&original, None, Some(&model))?;
         Ok(imported.folder)
     }
 
@@ -104,5 +117,32 @@ impl ModelStore {
             );
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gptoss_tests::stand_in::Tiny;
+    use gptoss_tests::stand_in::exports::write_adapter;
+
+    use super::*;
+    use crate::settings::Settings;
+
+    #[test]
+    fn the_services_copy_of_a_base_is_its_whole_model_and_needs_a_name_of_its_own() {
+        let home = tempfile::tempdir().unwrap();
+        let both = home.path().join("both");
+        Tiny::Basic.write(&both).unwrap();
+        write_adapter(&both, "both", &[("model.layers.0.self_attn.o_proj", [128, 1024])], 0.1);
+        let environment = [("HOME", home.path().to_str().unwrap())].into_iter().collect();
+        let settings = Settings::load(Some(Path::new("/dev/null")), &environment, &[]).unwrap();
+        let store = ModelStore::new(&settings).unwrap();
+        let import_for = |adapter: &str| store.import_base(&both, &store.folder.join(PARTIAL).join(adapter));
+
+        let refusal = import_for("local--both").unwrap_err().to_string();
+        assert!(refusal.contains("--as"), "{refusal}");
+        let copy = import_for("acme--tune").unwrap();
+        assert!(Checkpoint::open(&copy).unwrap().base_folder().is_none());
+        assert!(!copy.join(adapter::WEIGHTS).exists());
     }
 }

@@ -51,11 +51,13 @@ pub struct Original {
     pub sampling: Map<String, Value>,
     /// It came from the hub, so a path that its files name means nothing on this machine.
     pub is_pulled: bool,
+    /// It is wanted as an adapter's base, which means its whole model even if an adapter lies beside that.
+    pub is_base: bool,
 }
 
 impl Original {
     pub fn at(path: &Path) -> Self {
-        Self { path: path.to_owned(), sampling: Map::new(), is_pulled: false }
+        Self { path: path.to_owned(), sampling: Map::new(), is_pulled: false, is_base: false }
     }
 }
 
@@ -138,12 +140,14 @@ impl ModelStore {
                 _ => bail!("{} holds several GGUF files; name one of {files:?}", folder.display()),
             },
             Some(Kind::Adapter) => examine_adapter(folder, self.base_of_adapter(original)?, staging),
-            Some(Kind::AdapterBesideModel) => {
+            Some(Kind::AdapterBesideModel) if !original.is_base => {
                 self.choices.check_asks_for_adapter()?;
                 examine_adapter(folder, self.base_of_adapter(original)?, staging)
             }
             // The loader has the best words for a folder without weights.
-            Some(Kind::Safetensors) | None => self.examine_safetensors(folder, staging),
+            Some(Kind::Safetensors | Kind::AdapterBesideModel) | None => {
+                self.examine_safetensors(folder, staging)
+            }
         }
     }
 
@@ -183,7 +187,7 @@ impl ModelStore {
                 for loss in losses_of_adapter(checkpoint)? {
                     self.judge(loss, Some(base))?;
                 }
-                let base = self.base_for_the_server(base)?;
+                let base = self.base_for_the_server(base, staging)?;
                 let in_use = InUse::after_any_removal(&base);
                 ensure!(
                     base.exists(),
