@@ -1,11 +1,13 @@
 //! Importing and pulling GGUF files, dequantised exports and adapters. `real_tools.rs` checks what they score.
 
+use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::process::Command;
 
 use gptoss_engine::packed;
+use gptoss_engine::tokenizer::{Sources, Tokenizer, bytes_of_spelling};
 use gptoss_tests::stand_in::Tiny;
 use gptoss_tests::stand_in::exports::{
     Array, Gguf, q8_blocks, read_arrays, replace_arrays, with_linear_experts, write_adapter,
@@ -302,13 +304,13 @@ fn an_adapter_on_one_row_of_one_expert_is_found_and_measured() {
 fn what_a_checkpoint_declares_and_gptoss_would_ignore_is_refused_by_name() {
     let user = User::new();
     let tokenizer =
-        json!({"model": {"vocab": {"!": 0}}, "added_tokens": [{"id": 200_019, "content": "<|tool|>"}]});
+        json!({"model": {"vocab": {"!": 0}}, "added_tokens": [{"id": 200_019, "content": "acme"}]});
     for (file, contents, words) in [
         ("chat_template.jinja", "<|im_start|>".to_owned(), "its chat template has no <|start|>"),
         ("tokenizer_config.json", json!({"chat_template": "[INST]"}).to_string(), "its chat template has no"),
         ("generation_config.json", json!({"num_beams": 4}).to_string(), "`num_beams` is set"),
         ("generation_config.json", json!({"eos_token_id": 200_007}).to_string(), "which is <|end|>"),
-        ("tokenizer.json", tokenizer.to_string(), "its token 200019 is \"<|tool|>\""),
+        ("tokenizer.json", tokenizer.to_string(), "its token 200019 is \"acme\""),
     ] {
         drop(fs::remove_dir_all(user.path("tune")));
         write_checkpoint(&user.path("tune"));
@@ -392,6 +394,45 @@ fn a_safetensors_file_is_refused_with_the_name_of_its_folder() {
     write_adapter(&user.path("lora"), "base", &ON_ATTENTION, 0.1);
     let cure = format!("import its folder, {}", user.path("lora").display());
     user.run("import lora/adapter_model.safetensors").fails(&[&cure]);
+}
+
+#[test]
+fn reserved_tokens_may_have_any_name_but_harmonys() {
+    let (user, mut gguf) = with_base(User::new());
+    fs::remove_file(user.path("base").join(VOCABULARY)).unwrap();
+    let import_with = |added: Value| {
+        let tokenizer = json!({"model": {"vocab": {"!": 0}}, "added_tokens": added});
+        fs::write(user.path("base/tokenizer.json"), tokenizer.to_string()).unwrap();
+        user.run("import base")
+    };
+    import_with(json!([{"id": 200_013, "content": "<|call|>", "special": true}]))
+        .fails(&["its token 200013"]);
+    import_with(json!([{"id": 200_012, "content": "<|tool|>", "special": true}]))
+        .fails(&["its token 200012"]);
+    let renamed = json!([
+        {"id": 199_998, "content": "<s>", "special": true},
+        {"id": 200_000, "content": "<|untrusted|>"},
+        {"id": 200_019, "content": "[PAD0]"},
+    ]);
+    import_with(renamed).succeeds(&["its own names for reserved tokens", "\"<s>\" for 199998"]);
+
+    let tokenizer = Tokenizer::for_checkpoint(&user.path(""), &Sources::default()).unwrap();
+    let printable: HashMap<u8, char> = ('!'..='\u{143}')
+        .filter_map(|character| Some((bytes_of_spelling(&character.to_string())?[0], character)))
+        .collect();
+    let spell = |id| tokenizer.spelling(id).iter().map(|byte| printable[byte]).collect::<String>();
+    let mut tokens: Vec<String> = (0..tokenizer.len() as u32).map(spell).collect();
+    tokens.push("<pad>".into());
+    gguf.metadata.insert("tokenizer.ggml.tokens".into(), json!(tokens));
+    let mut import_with_last_type = |kind: u32| {
+        let mut types = vec![1; tokens.len() - 1];
+        types.push(kind);
+        gguf.metadata.insert("tokenizer.ggml.token_type".into(), json!(types));
+        fs::write(user.path("tune.gguf"), gguf.bytes()).unwrap();
+        user.run("import tune.gguf")
+    };
+    import_with_last_type(1).fails(&["is \"<pad>\""]);
+    import_with_last_type(3).succeeds(&["its own names for reserved tokens"]);
 }
 
 fn hub_with(files: Files) -> MockHub {

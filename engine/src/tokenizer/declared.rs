@@ -23,7 +23,24 @@ const HARMONY_MARKS: [&str; 3] = ["<|start|>", "<|channel|>", "<|message|>"];
 /// How the published system message starts.
 const IDENTITY: &str = "You are ChatGPT";
 /// How the published tokenizer and the writers of GGUF start the names of ids that gpt-oss never uses.
-const UNUSED_NAMES: [&str; 3] = ["<|reserved_", "<|endofprompt|>", "[PAD"];
+const UNUSED_NAMES: [&str; 4] = ["<|reserved_", "<|startoftext|>", "<|endofprompt|>", "[PAD"];
+
+/// A token as another tokenizer has it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Spelling<'a> {
+    pub id: u32,
+    pub text: &'a str,
+    /// Its file marks it as a token that ordinary text does not give.
+    pub is_special: bool,
+}
+
+/// How a token of another tokenizer compares with ours.
+enum Likeness {
+    Same,
+    /// Neither text nor Harmony uses its id, and it has a name of its own.
+    Renamed,
+    Different,
+}
 
 /// The bytes of a token as `tokenizer.json` and GGUF spell it, with a printable character for each byte.
 pub fn bytes_of_spelling(spelling: &str) -> Option<Vec<u8>> {
@@ -67,6 +84,8 @@ struct Declared {
 struct AddedToken {
     id: u32,
     content: String,
+    #[serde(default)]
+    special: bool,
 }
 
 #[derive(Deserialize)]
@@ -75,27 +94,55 @@ struct DeclaredModel {
 }
 
 impl Tokenizer {
-    /// Checks that each id is the token that another tokenizer spells for it. The error completes a sentence about
-    /// that tokenizer's file.
-    pub fn check_spellings<'a>(&self, spellings: impl Iterator<Item = (u32, &'a str)>) -> Result<(), String> {
-        let differing = spellings.filter(|&(id, spelling)| !self.is_spelt(id, spelling));
-        let Some((id, theirs)) = differing.min() else { return Ok(()) };
-        Err(format!(
-            "its token {id} is {theirs:?}, where gptoss has {:?}; a model with a changed tokenizer needs a {} beside \
-             its weights",
-            String::from_utf8_lossy(&self.spelling(id)),
-            super::FILE_NAME
-        ))
+    /// Checks that another tokenizer has our tokens for text and for Harmony. `path` names it in a warning. The error
+    /// completes a sentence about that file.
+    pub fn check_spellings<'a>(
+        &self,
+        spellings: impl Iterator<Item = Spelling<'a>>,
+        path: &Path,
+    ) -> Result<(), String> {
+        let mut renamed = Vec::new();
+        let mut different = Vec::new();
+        for spelling in spellings {
+            match self.likeness(spelling) {
+                Likeness::Same => {}
+                Likeness::Renamed => renamed.push(spelling),
+                Likeness::Different => different.push(spelling),
+            }
+        }
+        if let Some(&Spelling { id, text, .. }) = different.iter().min() {
+            return Err(format!(
+                "its token {id} is {text:?}, where gptoss has {:?}; a model with a changed tokenizer needs a {} beside \
+                 its weights",
+                String::from_utf8_lossy(&self.spelling(id)),
+                super::FILE_NAME
+            ));
+        }
+        if let Some(Spelling { id, text, .. }) = renamed.iter().min() {
+            tracing::warn!(
+                "{path:?} has its own names for reserved tokens, such as {text:?} for {id}; gptoss reads those names in \
+                 a prompt as plain text"
+            );
+        }
+        Ok(())
     }
 
-    fn is_spelt(&self, id: u32, spelling: &str) -> bool {
-        if let Some((name, _)) = self.names.iter().find(|&&(_, named)| named == id) {
-            return spelling == *name;
+    fn likeness(&self, Spelling { id, text, is_special }: Spelling<'_>) -> Likeness {
+        let same_if = |is_same| if is_same { Likeness::Same } else { Likeness::Different };
+        let controls = self.controls.named();
+        if controls.iter().any(|&(name, named)| named == id || name == text) {
+            return same_if(controls.contains(&(text, id)));
         }
-        match self.bytes(id) {
-            [] => UNUSED_NAMES.iter().any(|start| spelling.starts_with(start)),
-            text => bytes_of_spelling(spelling).is_some_and(|bytes| bytes == text),
+        let ours = self.bytes(id);
+        if !ours.is_empty() {
+            return same_if(bytes_of_spelling(text).is_some_and(|bytes| bytes == ours));
         }
+        if text.is_empty() || UNUSED_NAMES.iter().any(|start| text.starts_with(start)) {
+            return Likeness::Same;
+        }
+        // Not every writer marks its special tokens. Any other token here is a new word, which changes how text is cut.
+        let looks_special = text.starts_with("<|") && text.ends_with("|>");
+        if is_special || looks_special { Likeness::Renamed } else { Likeness::Different }
     }
 
     /// Refuses a `tokenizer.json` in `folder` that is not this tokenizer.
@@ -105,9 +152,14 @@ impl Tokenizer {
             return Ok(());
         }
         let Declared { added_tokens, model } = read_json_as(&path)?;
-        let vocabulary = model.vocab.iter().map(|(spelling, &id)| (id, spelling.as_str()));
-        let added = added_tokens.iter().map(|token| (token.id, token.content.as_str()));
-        self.check_spellings(vocabulary.chain(added)).map_err(|problem| CheckpointError::new(&path, problem))
+        let vocabulary = model.vocab.iter().map(|(text, &id)| Spelling { id, text, is_special: false });
+        let added = added_tokens.iter().map(|token| Spelling {
+            id: token.id,
+            text: &token.content,
+            is_special: token.special,
+        });
+        self.check_spellings(vocabulary.chain(added), &path)
+            .map_err(|problem| CheckpointError::new(&path, problem))
     }
 
     /// Adds the stop tokens of the `generation_config.json` in `folder` to Harmony's own.

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::checkpoint::CheckpointError;
 use crate::effort::Effort;
 use bpe::Vocabulary;
-pub use declared::{COMPARED_FILES, bytes_of_spelling};
+pub use declared::{COMPARED_FILES, Spelling, bytes_of_spelling};
 pub(crate) use declared::{GENERATION_CONFIG, check_chat_template};
 pub use file::{FILE_NAME, TokenizerFile};
 pub use limit::EncodeLimit;

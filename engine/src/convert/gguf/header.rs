@@ -17,12 +17,13 @@ const MAX_ITEMS: u64 = 1 << 20;
 const MAX_DIMENSIONS: u32 = 4;
 
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
+pub const TOKEN_TYPES: &str = "tokenizer.ggml.token_type";
 pub const STOP_TOKENS: &str = "tokenizer.ggml.eos_token_ids";
 /// The numbers of the two types of value that have no fixed size.
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
-/// Every array but [`TOKENS`] and [`STOP_TOKENS`] is left empty.
+/// Every array but [`TOKENS`], [`TOKEN_TYPES`] and [`STOP_TOKENS`] is left empty.
 pub type Metadata = Map<String, Value>;
 
 pub struct TensorInfo {
@@ -67,7 +68,7 @@ impl Header {
             let key = cursor.string()?;
             let type_id = cursor.u32()?;
             let value = match type_id {
-                ARRAY => cursor.items(key == TOKENS || key == STOP_TOKENS)?,
+                ARRAY => cursor.items([TOKENS, TOKEN_TYPES, STOP_TOKENS].contains(&key.as_str()))?,
                 _ => cursor.scalar(type_id)?,
             };
             metadata.insert(key, value);
