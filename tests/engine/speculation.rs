@@ -153,7 +153,8 @@ fn a_draft_model_loads_as_its_trainers_write_it() {
         config["transformer_layer_config"]["layer_types"] = json!(["sliding_attention"]);
         config["transformer_layer_config"]["sliding_window"] = json!(2048);
     });
-    assert!(with_window.contains("window of 2048"), "{with_window}");
+    let words = "window of 2048 tokens is not applied: it attends to the whole sequence";
+    assert!(with_window.contains(words), "{with_window}");
     // Its `fc.weight` is then unused.
     let without_aux_states =
         opened(&|config| config["eagle_config"] = json!({"use_aux_hidden_state": false}));

@@ -194,7 +194,8 @@ impl DraftModel {
             format!("{kind} over {tokens} tokens, reading the model after {aux_layers:?} layers");
         if let Some(window) = self.config.trained_window {
             reason += &format!(
-                "; it attends past its window of {window} tokens, so it may guess worse beyond that"
+                "; its sliding window of {window} tokens is not applied: it attends to the whole sequence, so it may guess \
+                 worse in a longer one"
             );
         }
         Decision::new(Subject::DraftModel, self.tensors.folder.display(), reason)
