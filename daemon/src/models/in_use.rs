@@ -6,6 +6,8 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
+use gptoss_engine::checkpoint::Checkpoint;
+
 /// The locks are held until this is dropped.
 #[derive(Default)]
 pub struct InUse(Vec<File>);
@@ -19,6 +21,25 @@ impl InUse {
                 tracing::warn!("cannot lock {}, so `gptoss rm` may remove it: {error}", path.display())
             }
         }
+    }
+
+    /// As [`Self::add`], but it outwaits a removal that has begun, after which `path` may be gone.
+    pub(super) fn after_any_removal(path: &Path) -> Self {
+        let mut in_use = Self::default();
+        if let Ok(file) = File::open(path)
+            && matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
+        {
+            tracing::info!("waiting for a removal of {}", path.display());
+            in_use.0.extend(file.lock_shared().map(|()| file));
+        }
+        in_use.add(path);
+        in_use
+    }
+
+    /// An adapter needs its base too.
+    pub fn add_checkpoint(&mut self, checkpoint: &Checkpoint) {
+        self.add(checkpoint.folder());
+        checkpoint.base_folder().into_iter().for_each(|base| self.add(base));
     }
 
     /// Locks the files and not their folder, whose lock is for packing.
