@@ -16,7 +16,7 @@ use std::sync::Mutex;
 use gptoss_engine::checkpoint::Checkpoint;
 use gptoss_engine::options::Options;
 use gptoss_engine::tokenizer::{self, Sources, Tokenizer};
-use gptoss_engine::{LoadError, Model};
+use gptoss_engine::{LoadError, Model, generation_config};
 use gptoss_tests::scripted::{Cue, Script};
 use gptoss_tests::stand_in::Tiny;
 
@@ -27,7 +27,10 @@ fn main() -> ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     let folder = PathBuf::from(arguments.remove(1));
     Tiny::Basic.write(&folder).expect("a folder to write in");
-    std::fs::remove_file(folder.join(tokenizer::FILE_NAME)).expect("the stand-in's own vocabulary");
+    // The stand-in's stop tokens go with its own vocabulary. In o200k those ids are text.
+    for name in [tokenizer::FILE_NAME, generation_config::FILE_NAME] {
+        std::fs::remove_file(folder.join(name)).expect("a file of the stand-in");
+    }
     gptoss::commands::run_with(arguments, load_model)
 }
 
