@@ -16,7 +16,7 @@ pub struct Launcher<'a> {
     pub resources: &'a Resources,
     /// The first launch follows a copy. A kernel reads its step before it waits, so it must not overlap that copy.
     follows_kernel: bool,
-    /// What a profile files the next launches under.
+    /// What the next launches are part of. A profile files them under it, and a GEMM's kernel and prefetch depend on it.
     pub operation: Operation,
     /// The layer of the next launches, if their GEMMs are to prefetch for later ones.
     pub prefetching_layer: Option<usize>,

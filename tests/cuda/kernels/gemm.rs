@@ -84,6 +84,7 @@ fn check_dense(dtype: WeightDtype) {
         (config(Family::Plain, 1, NEVER), 2),
         (config(Family::Marlin, 4, NEVER), 11),
         (config(Family::Marlin, 2, NEVER), 1),
+        (config(Family::Marlin, 8, NEVER), 3),
         (config(Family::Marlin, 1, 0), 19),
     ] {
         let title = format!("{}, {}, {rows} rows", dtype.name(), title(config));
@@ -178,6 +179,7 @@ fn every_mxfp4_scale_is_exact_in_narrow_and_wide_tiles_side_by_side() {
         (config(Family::Plain, 1, NEVER), 64),
         (config(Family::Marlin, 1, NEVER), 8),
         (config(Family::Marlin, 4, NEVER), 64),
+        (config(Family::Marlin, 8, NEVER), 24),
         (config(Family::Marlin, 1, 0), 64),
     ] {
         device.configure(config).unwrap();

@@ -4,7 +4,7 @@
 //! after the last. No kernel depends on timing, so every bit must agree. The simulator checks the rules of overlap
 //! itself and never overlaps, so it gets only a few small steps.
 
-use gptoss_kernels::cuda::{Config, CudaDevice, Family};
+use gptoss_kernels::cuda::{Config, CudaDevice, Family, GemmOp};
 use gptoss_kernels::{
     Attention, Device, Filter, KvDtype, PAGE_TOKENS, Sample, SampleMode, SampleRequest, Shape, Span,
     WeightDtype,
@@ -13,13 +13,15 @@ use gptoss_kernels::{
 use crate::support::{capacity, is_simulated, open};
 use crate::synthetic::{Random, narrow_shape, true_shape};
 
-const ROWS: [usize; 3] = [1, 8, 32];
+/// The rows of a step, and the split of the QKV and output projections. An H100's tuner chooses the widest.
+const CASES: [(usize, usize); 5] = [(1, 4), (1, 8), (8, 4), (32, 4), (32, 8)];
+const MAX_ROWS: usize = 32;
 const PREFILL_CHUNK: usize = 512;
 
 struct Soak {
     shape: Shape,
     keys: usize,
-    /// For each number of rows.
+    /// For each case.
     steps: usize,
 }
 
@@ -39,7 +41,7 @@ impl Soak {
     /// Each sequence's pages.
     fn tables(&self) -> Vec<Vec<u32>> {
         let pages = (self.keys + self.steps).div_ceil(PAGE_TOKENS) as u32;
-        (0..ROWS[2] as u32).map(|sequence| (sequence * pages..(sequence + 1) * pages).collect()).collect()
+        (0..MAX_ROWS as u32).map(|sequence| (sequence * pages..(sequence + 1) * pages).collect()).collect()
     }
 
     /// Computes the keys of the first sequence, and copies them to the others.
@@ -89,7 +91,14 @@ fn overlapping_launches_give_the_bits_of_serial_ones_in_every_step() {
     devices.iter_mut().for_each(|device| soak.prefill(device, &tables));
 
     let mut random = Random(1);
-    for rows in ROWS {
+    for (rows, split) in CASES {
+        for device in &mut devices {
+            let mut config = device.config();
+            for op in [GemmOp::Qkv, GemmOp::Output] {
+                config.tile_configs[op as usize].split = split;
+            }
+            device.configure(config).unwrap();
+        }
         for step in 0..soak.steps {
             let tokens: Vec<[u32; 1]> = (0..rows).map(|_| [random.below(64) as u32]).collect();
             let span = |row: usize| {
@@ -108,8 +117,11 @@ fn overlapping_launches_give_the_bits_of_serial_ones_in_every_step() {
                 device.sample(&requests(rows, step)).unwrap();
                 device.collect().unwrap().into_iter().map(Result::unwrap).collect::<Vec<Sample>>()
             });
-            assert_eq!(found, expected, "a race in step {step} of {rows} rows");
+            assert_eq!(found, expected, "a race in step {step} of {rows} rows, split {split}");
         }
-        println!("{rows} rows: {} steps from {} keys on gave the same bits", soak.steps, soak.keys);
+        println!(
+            "{rows} rows, split {split}: {} steps from {} keys on gave the same bits",
+            soak.steps, soak.keys
+        );
     }
 }

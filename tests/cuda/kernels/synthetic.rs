@@ -103,10 +103,10 @@ impl Random {
 
     pub fn biased(&mut self, matrix: Matrix, size: f32) -> Linear {
         let pattern = self.bf16(10_007, size);
-        Linear {
-            bias: Bytes::new(pattern.repeat(matrix.rows().div_ceil(10_007))).slice(0..2 * matrix.rows()),
-            matrix,
-        }
+        let repeat = |bytes: &mut [u8]| {
+            bytes.iter_mut().zip(pattern.iter().cycle()).for_each(|(to, from)| *to = *from)
+        };
+        Linear { bias: aligned(2 * matrix.rows(), repeat), matrix }
     }
 
     fn linear(&mut self, dtype: WeightDtype, rows: usize, columns: usize) -> Linear {
