@@ -10,7 +10,7 @@ use gptoss_tests::projection::{PERFORMANCE_PAGE, Projection};
 use crate::decode::{fill_cache, sampling};
 use crate::log::{Events, Launch, total};
 use crate::support::{capacity, one_span, open};
-use crate::synthetic::{Random, narrow_shape, true_shape};
+use crate::synthetic::{Random, aligned, narrow_shape, true_shape};
 
 const LAYERS: f64 = 36.0;
 const CHUNK: usize = 8192;
@@ -39,7 +39,7 @@ fn decode_nanoseconds(dense: WeightDtype, prefetch: bool) -> (f64, f64) {
         layer.router = own.router;
         // Only the first four experts are chosen, so the others need no memory.
         let bias = (0..shape.experts).flat_map(|expert| to_bf16(if expert < 4 { 0.0 } else { -1e4 }));
-        layer.router.bias = Bytes::new(bias.collect::<Vec<u8>>());
+        layer.router.bias = aligned(2 * shape.experts, |bytes| bytes.copy_from_slice(&Vec::from_iter(bias)));
         let mut random = Random(seed);
         for (linear, rows) in [(&mut layer.gate_up, 2 * shape.intermediate), (&mut layer.down, shape.hidden)]
         {

@@ -18,7 +18,7 @@ const WIDE_EVERY: usize = 64;
 pub struct Random(pub u64);
 
 /// Zeros that `fill` writes over. They start on a cache line's edge, as in a kernel-ready file.
-fn aligned(len: usize, fill: impl FnOnce(&mut [u8])) -> Bytes {
+pub fn aligned(len: usize, fill: impl FnOnce(&mut [u8])) -> Bytes {
     let mut memory = vec![0u8; len + 128];
     let start = memory.as_ptr().align_offset(128);
     fill(&mut memory[start..start + len]);
