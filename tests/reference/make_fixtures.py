@@ -16,7 +16,7 @@ import variants
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
-TINY_LENGTHS = {"basic": 4400, "odd": 4400, "outliers": 600, "massive": 600, "deep": 300}
+TINY_LENGTHS = {"basic": 4400, "odd": 4400, "outliers": 600, "massive": 600, "deep": 300, "uneven": 300}
 NEAR_MISS_LENGTH = 600
 DEMO_LENGTH = 400
 LOSSY_DENSE = ("int6_dense", "mxfp4_dense")

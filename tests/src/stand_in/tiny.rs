@@ -40,13 +40,15 @@ pub enum Tiny {
     Massive,
     /// 120b's 36 layers and 128 experts, narrow, with skewed routing and scales over the real range.
     Deep,
+    /// Five KV heads, five slabs in each expert and five strips of the LM head, which no group of GPUs splits evenly.
+    Uneven,
     /// The weights of `Basic` under the names and configuration of `original/`.
     Original,
 }
 
 impl Tiny {
-    pub const ALL: [Self; 6] =
-        [Self::Basic, Self::Odd, Self::Outliers, Self::Massive, Self::Deep, Self::Original];
+    pub const ALL: [Self; 7] =
+        [Self::Basic, Self::Odd, Self::Outliers, Self::Massive, Self::Deep, Self::Uneven, Self::Original];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -55,6 +57,7 @@ impl Tiny {
             Self::Outliers => "outliers",
             Self::Massive => "massive",
             Self::Deep => "deep",
+            Self::Uneven => "uneven",
             Self::Original => "original",
         }
     }
@@ -120,12 +123,20 @@ impl Tiny {
                 vocab_size: 320,
                 ..Architecture::published(36, 128)
             },
+            Self::Uneven => Architecture {
+                hidden: 128,
+                intermediate: 320,
+                kv_heads: 5,
+                vocab_size: 301,
+                ..Architecture::published(2, 8)
+            },
         }
     }
 
     fn values(self) -> Values {
         match self {
             Self::Basic | Self::Original => Values::usual(1),
+            Self::Uneven => Values::usual(6),
             // Its smaller YaRN scale would leave attention blunt.
             Self::Odd => Values { query: 1.8, ..Values::usual(2) },
             // In two blocks of the eight, so that a scale per row does far worse than one per block.
