@@ -1,7 +1,8 @@
 //! A GPU in software, stricter than hardware: see `docs/internals/simulator.md`.
 //!
 //! `api` is libcuda's C interface, over `driver`'s streams, graphs and copies. A kernel's text is read by
-//! `ptx`, turned into closures by `decode`, and run a warp at a time by `machine`.
+//! `ptx`, turned into closures by `decode`, and run a warp at a time by `machine`. `api` also exports libnccl's
+//! interface, whose ranks meet through `nccl`.
 
 mod api;
 mod decode;
@@ -12,6 +13,7 @@ mod machine;
 mod mapping;
 mod memory;
 mod model;
+mod nccl;
 mod nodes;
 mod numbers;
 mod ptx;

@@ -1,5 +1,6 @@
 //! The `GPUSIM_*` variables.
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use crate::error::{Code, Result};
@@ -33,6 +34,17 @@ impl Pattern {
 }
 
 #[derive(Clone, Debug)]
+pub struct NcclSettings {
+    pub version: i32,
+    /// This simulated machine's address.
+    pub address: IpAddr,
+    /// What a collective costs before its bytes.
+    pub microseconds: u64,
+    /// The first all-reduce, counted from 1, whose results are wrong.
+    pub corrupt: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
 pub struct Settings {
     pub(crate) model: &'static Model,
     pub(crate) devices: u32,
@@ -48,9 +60,15 @@ pub struct Settings {
     pub(crate) fail: Option<Trigger>,
     pub(crate) hang: Option<Trigger>,
     pub(crate) log: Option<PathBuf>,
+    pub(crate) nccl: NcclSettings,
 }
 
 impl Settings {
+    pub(crate) fn from_environment() -> Result<Self> {
+        let variables: Vec<_> = std::env::vars_os().collect();
+        Self::parse(variables.iter().filter_map(|(name, value)| name.to_str().zip(value.to_str())))
+    }
+
     /// Reads the `GPUSIM_*` variables among those given. An unknown or malformed one is an error.
     pub fn parse<'a>(variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let mut settings = Self {
@@ -66,6 +84,12 @@ impl Settings {
             fail: None,
             hang: None,
             log: None,
+            nccl: NcclSettings {
+                version: 23207,
+                address: Ipv4Addr::LOCALHOST.into(),
+                microseconds: 30,
+                corrupt: None,
+            },
         };
         for (name, value) in variables {
             if let Some(key) = name.strip_prefix("GPUSIM_").filter(|_| !value.is_empty()) {
@@ -97,6 +121,10 @@ impl Settings {
             "FAIL" => self.fail = Some(trigger(value)?),
             "HANG" => self.hang = Some(trigger(value)?),
             "LOG" => self.log = Some(value.into()),
+            "NCCL_VERSION" => self.nccl.version = value.parse().ok()?,
+            "NCCL_ADDRESS" => self.nccl.address = value.parse().ok()?,
+            "NCCL_MICROSECONDS" => self.nccl.microseconds = value.parse::<u32>().ok()?.into(),
+            "NCCL_CORRUPT" => self.nccl.corrupt = Some(value.parse().ok().filter(|&first| first > 0)?),
             _ => return None,
         }
         Some(())

@@ -18,9 +18,7 @@ fn initialise() -> Result {
     if driver.is_some() {
         return Ok(());
     }
-    let variables: Vec<_> = std::env::vars_os().collect();
-    let settings =
-        Settings::parse(variables.iter().filter_map(|(name, value)| name.to_str().zip(value.to_str())))?;
+    let settings = Settings::from_environment()?;
     if let Some(code) = settings.init_error {
         return Err(code.because("cuInit fails, as GPUSIM_FAIL_INIT asks"));
     }

@@ -3,9 +3,11 @@
 mod context;
 mod memory;
 mod modules;
+mod nccl;
 mod streams;
 
 use std::cell::Cell;
+use std::fmt::Display;
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
@@ -81,8 +83,23 @@ fn check_flags(flags: u32, known: u32) -> Result {
     Ok(())
 }
 
-fn call(name: &str, body: impl FnOnce() -> Result) -> u32 {
+/// Prints an error. A sticky one comes back from every call, and is told once.
+fn report(name: &str, error: &impl Display, cause: &str) {
     static LAST_CAUSE: Mutex<String> = Mutex::new(String::new());
+    let mut last = LAST_CAUSE.lock().unwrap_or_else(PoisonError::into_inner);
+    if *last != cause {
+        eprintln!("GPU simulator: {name}: {error}");
+        *last = cause.into();
+    }
+}
+
+fn park_for_ever() -> ! {
+    loop {
+        std::thread::park();
+    }
+}
+
+fn call(name: &str, body: impl FnOnce() -> Result) -> u32 {
     let outcome = catch_unwind(AssertUnwindSafe(body));
     let Err(error) = outcome.unwrap_or_else(|_| Err(Code::Unknown.because("the simulator panicked"))) else {
         return 0;
@@ -90,17 +107,10 @@ fn call(name: &str, body: impl FnOnce() -> Result) -> u32 {
     if error.code == Code::NotReady {
         // Only a hung kernel leaves a blocking call not ready. No lock is held, so other threads go on.
         if !name.contains("Query") && !name.contains("Elapsed") {
-            loop {
-                std::thread::park();
-            }
+            park_for_ever();
         }
     } else {
-        // A sticky error comes back from every call, and is told once.
-        let mut last = LAST_CAUSE.lock().unwrap_or_else(PoisonError::into_inner);
-        if *last != error.cause {
-            eprintln!("GPU simulator: {name}: {error}");
-            *last = error.cause;
-        }
+        report(name, &error, &error.cause);
     }
     error.code as u32
 }

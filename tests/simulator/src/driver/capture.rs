@@ -5,6 +5,7 @@ use std::thread::{self, ThreadId};
 use super::streams::Work;
 use super::{Gpu, Graph, Stream, fresh, stale};
 use crate::error::{Code, Error, Result, ensure};
+use crate::nccl::communicator::Communicator;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum CaptureMode {
@@ -88,7 +89,7 @@ impl Gpu {
     }
 
     /// Refuses what CUDA calls a potentially unsafe call, if a capture's mode forbids it to this thread.
-    pub(super) fn forbid_in_capture(&mut self, what: &str) -> Result {
+    pub(crate) fn forbid_in_capture(&mut self, what: &str) -> Result {
         let forbids = |capture: &&Capture| match capture.mode {
             CaptureMode::Global => true,
             CaptureMode::ThreadLocal => capture.thread == thread::current().id(),
@@ -134,6 +135,26 @@ impl Gpu {
         );
         capture.branches[branch].follows[branch] = capture.nodes.len();
         Ok(())
+    }
+
+    /// Whether a stream's last work is a collective, in its capture if it has one.
+    pub(super) fn follows_collective(&mut self, stream: Stream) -> bool {
+        let Some((index, branch)) = self.capture_of(stream) else {
+            return self.queue(stream).ends_with_collective;
+        };
+        let mut nodes = self.captures[index].nodes.iter();
+        let last = nodes.rfind(|(on, node)| *on == branch && matches!(node, Node::Work(_)));
+        matches!(last, Some((_, Node::Work(Work::Collective(_)))))
+    }
+
+    /// Whether a graph or a capture holds one of a communicator's collectives.
+    pub(crate) fn has_captured(&self, communicator: &Communicator) -> bool {
+        let in_graphs = self.graphs.values().flat_map(|recording| &recording.nodes);
+        let in_captures = self.captures.iter().flat_map(|capture| &capture.nodes);
+        in_graphs.chain(in_captures).any(|(_, node)| match node {
+            Node::Work(Work::Collective(collective)) => std::ptr::eq(&*collective.communicator, communicator),
+            _ => false,
+        })
     }
 
     pub(super) fn capture_point(&self, stream: Stream) -> Option<Point> {

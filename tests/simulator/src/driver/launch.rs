@@ -45,6 +45,7 @@ pub struct Tally {
     fail: u64,
     hang: u64,
     hung: Option<Stream>,
+    pub all_reduces: u64,
 }
 
 fn fires(trigger: Option<&Trigger>, kernel: &str, count: &mut u64) -> bool {
@@ -57,12 +58,13 @@ fn fires(trigger: Option<&Trigger>, kernel: &str, count: &mut u64) -> bool {
 impl Gpu {
     pub fn launch(&mut self, launch: Launch, stream: Stream) -> Result {
         self.check_stream(stream)?;
-        self.validate(&launch).map_err(|error| self.spoil(stream, error))?;
+        self.validate(&launch, stream).map_err(|error| self.spoil(stream, error))?;
         self.submit(stream, Work::Kernel(Arc::new(launch), false))
     }
 
-    fn validate(&mut self, launch: &Launch) -> Result {
+    fn validate(&mut self, launch: &Launch, stream: Stream) -> Result {
         let sm = self.model().sm;
+        let follows_collective = self.follows_collective(stream);
         let entry = self.entry(launch.function)?;
         let name = &entry.kernel.name;
         let &Launch { grid, block, dynamic_shared, .. } = launch;
@@ -109,6 +111,11 @@ impl Gpu {
             !launch.dependent || sm >= 90,
             NotSupported,
             "kernel {name}: dependent launch needs sm_90 or later"
+        );
+        ensure!(
+            !(launch.dependent && follows_collective),
+            NotSupported,
+            "kernel {name}: a dependent launch cannot follow a collective"
         );
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod capture;
 mod clock;
+mod collectives;
 mod copies;
 mod launch;
 mod modules;
@@ -12,6 +13,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use capture::CaptureMode;
+pub(crate) use collectives::Collective;
 pub use launch::Launch;
 use report::Log;
 
@@ -36,7 +38,7 @@ impl Graph {
 }
 
 /// A handle that was never used before, so that a stale one is always noticed.
-fn fresh() -> u64 {
+pub(crate) fn fresh() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0x1000);
     NEXT.fetch_add(16, Ordering::Relaxed)
 }
@@ -46,6 +48,7 @@ fn stale(what: &str) -> Error {
 }
 
 pub struct Gpu {
+    context: u64,
     settings: Settings,
     memory: Memory,
     /// The allocations that were made in stream order.
@@ -86,6 +89,7 @@ impl Gpu {
 
     pub fn new(settings: Settings) -> Result<Self> {
         Ok(Self {
+            context: fresh(),
             memory: Memory::new(settings.total_memory(), settings.model.integrated()),
             log: Log::open(settings.log.as_deref())?,
             settings,
@@ -101,6 +105,11 @@ impl Gpu {
             transfers: copies::Transfers::default(),
             launches: launch::Tally::default(),
         })
+    }
+
+    /// Tells this context from all others of the process, earlier ones on the same device included.
+    pub(crate) fn context(&self) -> u64 {
+        self.context
     }
 
     fn model(&self) -> &'static Model {

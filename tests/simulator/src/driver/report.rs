@@ -14,6 +14,7 @@ use crate::machine::Finished;
 use crate::machine::counters::BlockCounts;
 use crate::memory::PageBits;
 use crate::model::{BUS_RATE, Model};
+use crate::nccl::call::Call;
 use crate::timing::replay::Times;
 use crate::timing::{NANOSECOND, Picoseconds, SCHEDULERS, SM_BYTES_PER_CYCLE};
 
@@ -208,6 +209,20 @@ impl Log {
                 "\"ends_at\": {end}, \"nanoseconds\": {added}, \"memory_nanoseconds\": {memory}, \
                  \"nanoseconds_when_full\": {when_full}, {}",
                 counted.members
+            ),
+        );
+    }
+
+    pub fn collective(&self, call: &Call, added: Picoseconds, end: Picoseconds) {
+        self.write(
+            "collective",
+            format_args!(
+                "\"kind\": \"{}\", \"bytes\": {}, \"in_graph\": {}, \"nanoseconds\": {}, \"ends_at\": {}",
+                call.kind(),
+                call.send_bytes(),
+                call.in_graph,
+                added / NANOSECOND,
+                end / NANOSECOND
             ),
         );
     }

@@ -1,10 +1,12 @@
 //! Streams and events. Work runs as late as is legal: when the host waits for it, and no further.
+//! Work also runs when another rank waits for one of its collectives.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 
 use super::capture::Point;
 use super::clock::StreamClock;
+use super::collectives::Collective;
 use super::copies::Transfer;
 use super::launch::Launch;
 use super::{Event, Gpu, Stream, fresh, stale};
@@ -17,12 +19,22 @@ pub enum Work {
     /// A kernel, and whether it is a graph's.
     Kernel(Arc<Launch>, bool),
     Transfer(Transfer),
+    Collective(Collective),
     Free(u64),
     Record(Arc<OnceLock<u64>>),
     /// Until a stream has completed so many items.
     Wait(Stream, u64),
     /// The edge of a graph, which no launch overlaps.
     Boundary,
+}
+
+/// What makes a stream run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Runner {
+    Wait,
+    Query,
+    /// Another rank has entered a collective. The host knows nothing of this run.
+    Background,
 }
 
 #[derive(Default)]
@@ -34,6 +46,10 @@ pub struct Queue {
     destroyed: bool,
     /// How far the stream has been asked whether it has come. The first asking is answered no.
     polled: u64,
+    /// When the events and collectives that ran in the background ended, by position, until the host waits for them.
+    unawaited: BTreeMap<u64, Picoseconds>,
+    /// Whether the last work for the GPU that was submitted is a collective.
+    pub ends_with_collective: bool,
     pub clock: StreamClock,
     /// The launches that a dependent launch could overlap.
     pub overlapping: Vec<Footprint>,
@@ -133,13 +149,20 @@ impl Gpu {
         if let Work::Transfer(transfer) = &mut work {
             self.announce(transfer)?;
         }
-        self.push(stream, work);
+        match work {
+            Work::Collective(collective) => self.queue_collective(stream, collective),
+            work => self.push(stream, work),
+        }
         Ok(())
     }
 
-    fn push(&mut self, stream: Stream, work: Work) {
+    pub(super) fn push(&mut self, stream: Stream, work: Work) {
         let submitted = self.host_time;
-        self.queue(stream).work.push_back((work, submitted));
+        let queue = self.queue(stream);
+        if !matches!(work, Work::Free(_) | Work::Record(_) | Work::Wait(..)) {
+            queue.ends_with_collective = matches!(work, Work::Collective(_));
+        }
+        queue.work.push_back((work, submitted));
     }
 
     /// The end of all that the stream has run. No later launch overlaps that.
@@ -158,14 +181,36 @@ impl Gpu {
     }
 
     /// Runs a stream until it has completed so many items. A fault poisons the context.
-    pub(super) fn drain(&mut self, stream: Stream, until: u64) -> Result {
+    pub(super) fn drain(&mut self, stream: Stream, until: u64, runner: Runner) -> Result {
+        self.check()?;
+        let queue = self.queue(stream);
+        let ended_in_background = queue.unawaited.remove(&until);
+        queue.unawaited.retain(|&position, _| position > until);
+        if queue.completed >= until && ended_in_background.is_none() {
+            return Ok(());
+        }
+        let outcome = self.run(stream, until, runner);
+        // Taking the time logs the launches that have run, which is wanted before a fault too.
+        let now = *self.time(stream);
+        outcome?;
+        // The host's time must not depend on which thread happened to run the work.
+        let end = ended_in_background.unwrap_or(now);
+        self.host_time = self.host_time.max(end) + HOST_TURNAROUND;
+        Ok(())
+    }
+
+    /// Runs a stream for a peer's sake. That is no call of the host's, so it spoils no capture and takes no time.
+    pub(crate) fn run_in_background(&mut self, stream: Stream, until: u64) -> Result {
         self.check()?;
         if self.queue(stream).completed >= until {
             return Ok(());
         }
+        self.run(stream, until, Runner::Background)
+    }
+
+    fn run(&mut self, stream: Stream, until: u64, runner: Runner) -> Result {
         self.transfers.uncover();
-        let outcome = self.advance(stream, until);
-        self.host_time = self.host_time.max(*self.time(stream)) + HOST_TURNAROUND;
+        let outcome = self.advance(stream, until, runner);
         match &outcome {
             Err(error) if error.code != Code::NotReady => self.sticky = Some(error.clone()),
             _ => self.transfers.cover(),
@@ -173,7 +218,7 @@ impl Gpu {
         outcome
     }
 
-    fn advance(&mut self, stream: Stream, until: u64) -> Result {
+    fn advance(&mut self, stream: Stream, until: u64, runner: Runner) -> Result {
         while self.queue(stream).completed < until {
             let Some((work, submitted)) = self.queue(stream).work.front().cloned() else { break };
             if self.queue(stream).clock.is_behind(submitted) {
@@ -182,16 +227,18 @@ impl Gpu {
             if !matches!(&work, Work::Kernel(launch, _) if launch.dependent) {
                 self.time(stream);
             }
-            if matches!(work, Work::Transfer(_) | Work::Boundary) {
+            if matches!(work, Work::Transfer(_) | Work::Collective(_) | Work::Boundary) {
                 self.queue(stream).overlapping.clear();
             }
+            let may_be_awaited = matches!(work, Work::Record(_) | Work::Collective(_));
             match work {
                 Work::Kernel(launch, in_graph) => self.run_kernel(stream, &launch, in_graph)?,
                 Work::Transfer(transfer) => *self.time(stream) += self.run_transfer(&transfer)? * NANOSECOND,
+                Work::Collective(collective) => self.run_collective(stream, &collective, runner)?,
                 Work::Free(address) => self.release(address)?,
                 Work::Record(time) => drop(time.set(*self.time(stream))),
                 Work::Wait(other, position) => {
-                    self.advance(other, position)?;
+                    self.advance(other, position, runner)?;
                     let awaited = *self.time(other);
                     self.delay_until(stream, awaited);
                 }
@@ -200,10 +247,15 @@ impl Gpu {
             let queue = self.queue(stream);
             queue.work.pop_front();
             queue.completed += 1;
+            if runner == Runner::Background && may_be_awaited {
+                let end = *self.time(stream);
+                let queue = self.queue(stream);
+                queue.unawaited.insert(queue.completed, end);
+            }
         }
         // Nothing launched from now on can overlap work that is known to be complete.
         let queue = self.queue(stream);
-        if queue.work.is_empty() {
+        if queue.work.is_empty() && runner != Runner::Background {
             queue.overlapping.clear();
             self.time(stream);
             self.queue(stream).clock.empty_cache();
@@ -214,13 +266,13 @@ impl Gpu {
     pub(super) fn drain_stream(&mut self, stream: Stream) -> Result {
         self.wait_for_peers(stream)?;
         let until = self.queue(stream).submitted();
-        self.drain(stream, until)
+        self.drain(stream, until, Runner::Wait)
     }
 
     pub(super) fn drain_all(&mut self) -> Result {
         let ends: Vec<_> = self.queues.iter().map(|(&stream, queue)| (stream, queue.submitted())).collect();
         // The newest first: the order least likely to hide a missing dependency.
-        ends.into_iter().rev().try_for_each(|(stream, until)| self.drain(stream, until))
+        ends.into_iter().rev().try_for_each(|(stream, until)| self.drain(stream, until, Runner::Wait))
     }
 
     pub fn synchronize(&mut self, stream: Stream) -> Result {
@@ -246,7 +298,7 @@ impl Gpu {
             queue.polled = until;
             return Err(Code::NotReady.because("the work has not finished"));
         }
-        self.drain(stream, until)
+        self.drain(stream, until, Runner::Query)
     }
 
     pub fn query(&mut self, stream: Stream) -> Result {
@@ -314,7 +366,7 @@ impl Gpu {
         let (stream, until) = self.event_position(event)?;
         self.forbid_in_capture("synchronising")?;
         self.log.synchronisation("event");
-        self.drain(stream, until)
+        self.drain(stream, until, Runner::Wait)
     }
 
     pub fn query_event(&mut self, event: Event) -> Result {
