@@ -21,3 +21,4 @@ pub mod status;
 pub mod store;
 mod supervisor;
 pub mod tools;
+mod worker;

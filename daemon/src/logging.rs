@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tracing::Level;
 use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::filter::{LevelFilter, filter_fn};
-use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::fmt::FormatFields;
+use tracing_subscriber::fmt::format::{DefaultFields, Writer};
+use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, Registry, reload};
 
@@ -34,6 +36,22 @@ pub fn start(settings: &Settings) {
     }
     for given in &settings.given {
         tracing::info!("setting {given}");
+    }
+}
+
+/// Starts a log whose lines go to `send`, each with whether it is a warning or worse.
+pub fn forward(send: impl Fn(bool, String) + Send + Sync + 'static) {
+    tracing_subscriber::registry().with(Forwarding(send).with_filter(LevelFilter::INFO)).init();
+}
+
+struct Forwarding<Send>(Send);
+
+impl<Send: Fn(bool, String) + 'static> Layer<Registry> for Forwarding<Send> {
+    fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, Registry>) {
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = DefaultFields::new().format_fields(Writer::new(&mut text), event);
+        self.0(*event.metadata().level() <= Level::WARN, text);
     }
 }
 

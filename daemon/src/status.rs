@@ -25,6 +25,8 @@ pub enum State {
     NoModel,
     /// The daemon waits for memory, and tries again by itself.
     Waiting,
+    /// A rank of a split model is away or has refused, and the daemon tries again by itself.
+    WaitingForRank,
     Stopping,
 }
 
@@ -36,6 +38,7 @@ impl State {
             Self::Unloaded => "model_unloaded",
             Self::NoModel => "no_model",
             Self::Waiting => "waiting_for_memory",
+            Self::WaitingForRank => "waiting_for_rank",
             Self::Stopping => "server_stopping",
         }
     }

@@ -11,7 +11,9 @@ pub mod dense_choice;
 pub mod disk_cache;
 mod effort;
 pub mod files;
+pub mod fit;
 pub mod generation_config;
+pub mod group;
 pub mod harmony;
 pub mod known_answers;
 mod loops;
@@ -23,7 +25,9 @@ pub mod parallel;
 pub mod plan;
 pub mod progress;
 pub mod random;
+pub mod rank;
 mod record;
+mod source;
 pub mod tokenizer;
 pub mod units;
 
@@ -39,4 +43,5 @@ mod speculator;
 pub mod stats;
 
 pub use engine::{Engine, NeedsLoad, StartError};
-pub use model::{LoadError, Model};
+pub use model::Model;
+pub use source::LoadError;

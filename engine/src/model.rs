@@ -1,32 +1,22 @@
 //! A model that is loaded on its device and ready for an engine.
 
-use gptoss_kernels::{Capacity, Decision, Device, DeviceError, Shape, WeightDtype};
+use gptoss_kernels::{Capacity, Decision, Device, Shape, Share, WeightDtype};
 
-use crate::backend::{Backend, Chunks, Setup};
+use crate::backend::{Chunks, Setup};
 use crate::checkpoint::{Checkpoint, Config};
 use crate::claims::Claim;
 use crate::comparison::{ComparisonError, compare};
 use crate::dense_choice::{Choice, WITHOUT_VERDICT};
 use crate::disk_cache::Fingerprint;
 use crate::draft_sources::Proposers;
-use crate::options::{Options, Placement, Policy};
-use crate::packed::{self, PackError, Packed, Seal};
-use crate::plan::{DEFAULT_REQUEST_BYTES, MemoryPlan, PlanError};
-use crate::progress::LoadStage;
-use crate::random;
+use crate::fit::Fit;
+use crate::group::{self, GroupHealth};
+use crate::options::{Options, Policy};
+use crate::packed::{self, PackError, Seal};
+use crate::plan::{DEFAULT_REQUEST_BYTES, PlanError};
 use crate::record::Record;
+use crate::source::{Load, LoadError, Local, Opened, Purpose, Source};
 use crate::stats::Footprint;
-use crate::units::Size;
-
-#[derive(Debug, thiserror::Error)]
-pub enum LoadError {
-    #[error(transparent)]
-    MemoryPlan(#[from] PlanError),
-    #[error(transparent)]
-    Pack(#[from] PackError),
-    #[error(transparent)]
-    Device(#[from] DeviceError),
-}
 
 pub struct Model {
     pub device: Box<dyn Device>,
@@ -47,6 +37,8 @@ pub struct Model {
     pub known_answers: Option<Record>,
     /// What its pages are filed under in the disk cache. `None` for weights that come from no checkpoint.
     pub fingerprint: Option<Fingerprint>,
+    /// Set for a model that is split over several GPUs.
+    pub group: Option<GroupHealth>,
     /// Keeps other processes from planning this model's memory. It comes last, to be dropped after the device.
     pub claim: Option<Claim>,
 }
@@ -58,82 +50,45 @@ impl Model {
             choice.decision.log();
             choice = measure_dense(checkpoint, options)?;
         }
-        let options = &choice.applied_to(options);
-        let (plan, claim) =
-            MemoryPlan::claimed(&checkpoint.name(), options, |backend, memory, decisions| {
-                MemoryPlan::within(
-                    checkpoint.shape(),
-                    checkpoint.context(),
-                    options,
-                    backend,
-                    memory,
-                    decisions,
-                )
-            })?;
-        let plan = plan.with_decision(choice.decision);
-        announce(&plan)?;
-        let packed = packed::open(checkpoint, plan.dense, &options.cache_folder, &options.progress)?;
-        let known_answers = Some(known_answers_record(checkpoint, plan.dense, options));
-        let model = Self::open(&plan, claim, packed, options)?;
-        let fingerprint =
-            model.setup.as_ref().map(|setup| fingerprint(checkpoint, &plan, setup, &model.seals));
-        Ok(Self { known_answers, fingerprint, ..model })
+        let known_answers = Some(known_answers_record(checkpoint, choice.dense, options));
+        Ok(Self { known_answers, ..Self::of(Source::Checkpoint(checkpoint), choice, options)? })
     }
 
-    /// Random weights of `config`'s shapes, which are made in memory once the plan is known to fit.
+    /// Random weights of `config`'s shapes.
     pub fn random(config: &Config, options: &Options) -> Result<Self, LoadError> {
-        let Choice { dense, decision, .. } = Choice::for_random_weights(options);
-        let is_copied = |backend: &Backend| {
-            matches!(backend, Backend::Cuda(_)) && options.gpu.placement != Some(Placement::Mapped)
-        };
-        let (plan, claim) =
-            MemoryPlan::claimed("random weights", options, |backend, mut memory, decisions| {
-                if is_copied(&backend) && !backend.is_discrete() {
-                    memory.available =
-                        memory.available.saturating_sub(random::template_bytes(&config.shape, dense));
-                }
-                MemoryPlan::within(&config.shape, config.context, options, backend, memory, decisions)
-            })?;
-        let plan = plan.with_decision(decision);
-        announce(&plan)?;
-        options.progress.report(LoadStage::MakingRandomWeights);
-        let layers = if is_copied(&plan.backend) { random::Layers::Shared } else { random::Layers::Distinct };
-        let weights = random::make(&config.shape, dense, layers)?;
-        Self::open(&plan, claim, Packed::in_memory(weights), options)
+        let source = Source::Random { shape: &config.shape, context: config.context };
+        Self::of(source, Choice::for_random_weights(options), options)
     }
 
-    fn open(
-        plan: &MemoryPlan,
-        claim: Option<Claim>,
-        packed: Packed,
-        options: &Options,
-    ) -> Result<Self, LoadError> {
-        let draft = plan
-            .draft_model
-            .as_ref()
-            .map(|draft| draft.weights(&packed.weights, &packed.lm_head_scales(), plan.dense));
-        let draft = draft.transpose().map_err(PlanError::Draft)?;
-        options.progress.report(LoadStage::ReadingWeights { size: Size(plan.footprint().weights) });
-        let mut decisions = plan.decisions().to_vec();
-        let (device, setup) = plan.backend.open(&packed, draft, plan.capacity, options, &mut decisions)?;
-        if let Some(claim) = &claim {
-            claim.set_loaded(plan.device_bytes(&setup));
+    fn of(source: Source<'_>, choice: Choice, options: &Options) -> Result<Self, LoadError> {
+        let load = Load { source, purpose: Purpose::Serving, options: &choice.applied_to(options) };
+        if options.parallel.is_split() {
+            choice.decision.log();
+            let (device, mut opened) = group::form(load)?;
+            opened.decisions.push(choice.decision);
+            let group = Some(device.health());
+            return Ok(Self { group, ..Self::on(Box::new(device), opened, load) });
         }
-        Ok(Self {
-            device,
-            claim,
-            setup: Some(setup),
-            known_answers: None,
-            fingerprint: None,
-            shape: packed.weights.shape.clone(),
-            capacity: plan.capacity,
-            chunks: plan.chunks,
-            footprint: plan.footprint(),
-            policy: options.policy,
-            proposers: options.speculation.proposers(plan.draft_model.as_ref().map(|draft| draft.info())),
+        let Local { device, opened, packed, claim } = load.in_this_process(&choice.decision)?;
+        Ok(Self { seals: packed.seals, claim, ..Self::on(device, opened, load) })
+    }
+
+    fn on(device: Box<dyn Device>, opened: Opened, load: Load<'_>) -> Self {
+        let Opened { capacity, chunks, footprint, decisions, setup, draft_model, page_facts } = opened;
+        let fingerprint = match load.source {
+            Source::Checkpoint(checkpoint) => Some(fingerprint(checkpoint, page_facts)),
+            Source::Random { .. } => None,
+        };
+        Self {
+            chunks,
+            policy: load.options.policy,
+            proposers: load.options.speculation.proposers(draft_model),
             decisions,
-            seals: packed.seals,
-        })
+            footprint,
+            setup: Some(setup),
+            fingerprint,
+            ..Self::with_device(device, load.source.shape().clone(), capacity)
+        }
     }
 
     /// Wraps a device that is already open, with chunks as large as it can take and no drafts.
@@ -153,6 +108,7 @@ impl Model {
             setup: None,
             known_answers: None,
             fingerprint: None,
+            group: None,
             claim: None,
         }
     }
@@ -162,7 +118,8 @@ impl Model {
 /// load. After any other, the choice is int8 with a warning.
 fn measure_dense(checkpoint: &Checkpoint, options: &Options) -> Result<Choice, LoadError> {
     // A model that cannot be served is refused before the work.
-    MemoryPlan::new(checkpoint, options)?.check()?;
+    let fit = Fit::of(checkpoint, options)?;
+    fit.check()?;
     let comparison = match compare(checkpoint, options, &[WeightDtype::Int8, WeightDtype::Int6]) {
         Ok(comparison) => comparison,
         Err(ComparisonError::Pack(error)) if !matches!(error, PackError::Memory(_)) => {
@@ -178,21 +135,11 @@ fn measure_dense(checkpoint: &Checkpoint, options: &Options) -> Result<Choice, L
     if let Err(error) = verdict.store(checkpoint, options) {
         tracing::warn!("cannot keep the verdict on model.dense, so the next start measures again: {error}");
     } else if verdict.dense() != WITHOUT_VERDICT {
-        packed::remove_dense(checkpoint, WITHOUT_VERDICT, &options.cache_folder);
+        let remove =
+            |share: Share| packed::remove_dense(checkpoint, WITHOUT_VERDICT, share, &options.cache_folder);
+        fit.local_shares().for_each(remove);
     }
     Ok(Choice::of(&verdict))
-}
-
-/// Logs the plan, and refuses one that does not fit.
-fn announce(plan: &MemoryPlan) -> Result<(), PlanError> {
-    for decision in plan.decisions() {
-        decision.log();
-    }
-    plan.check()?;
-    for line in plan.to_string().lines() {
-        tracing::info!("memory:{line}");
-    }
-    Ok(())
 }
 
 /// The verdict on the known answers lies beside the kernel-ready weights, and holds until anything changes that it depends on.
@@ -209,15 +156,7 @@ fn known_answers_record(checkpoint: &Checkpoint, dense: WeightDtype, options: &O
 }
 
 /// All that changes the values or the layout of a page of the KV cache.
-fn fingerprint(checkpoint: &Checkpoint, plan: &MemoryPlan, setup: &Setup, seals: &[Seal]) -> Fingerprint {
-    let mut facts = vec![
-        format!("gptoss {}, {}", env!("CARGO_PKG_VERSION"), packed::FORMAT),
-        Record::key_of(checkpoint),
-        format!("dense {}, cache {:?}", plan.dense.name(), plan.capacity.cache.dtype),
-        setup.arithmetic(),
-    ];
-    // Two checkpoints can have the same sizes and dates, and a copy that was packed again may have been damaged.
-    facts.extend(seals.iter().map(Seal::fingerprint));
-    facts.extend(plan.draft_model.as_ref().map(|draft| draft.fingerprint()));
-    Fingerprint::of(&facts)
+fn fingerprint(checkpoint: &Checkpoint, page_facts: Vec<String>) -> Fingerprint {
+    let version = format!("gptoss {}, {}", env!("CARGO_PKG_VERSION"), packed::FORMAT);
+    Fingerprint::of(&[vec![version, Record::key_of(checkpoint)], page_facts].concat())
 }

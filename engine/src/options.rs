@@ -1,22 +1,25 @@
 //! How a model is to be loaded and run. `None` leaves a decision to the engine, which logs its reason.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub use gptoss_kernels::bring_up::GpuOptions;
 pub use gptoss_kernels::cpu::CpuPath;
 pub use gptoss_kernels::cuda::{Family, Placement};
-pub use gptoss_kernels::{KvDtype, WeightDtype};
+pub use gptoss_kernels::{KvDtype, Share, WeightDtype};
 
 pub use crate::draft_sources::{Method, SpeculationOptions};
+use serde::{Deserialize, Serialize};
+
 use crate::progress::Progress;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DeviceKind {
     Cpu,
     Cuda,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     /// Holds the kernel-ready weights, in `packed/`, and the tuner's results, in `tuning/`.
     pub cache_folder: PathBuf,
@@ -39,12 +42,51 @@ pub struct Options {
     pub request_memory: Option<u64>,
     pub policy: Policy,
     pub speculation: SpeculationOptions,
+    #[serde(skip)]
+    pub parallel: ParallelOptions,
+    /// The part of the model that this process holds. Only a rank of a split model has less than the whole.
+    pub share: Share,
     /// Is told each stage of the load.
+    #[serde(skip)]
     pub progress: Progress,
 }
 
+/// The GPUs that a model is split over.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ParallelOptions {
+    /// How many of this machine's.
+    pub gpus: usize,
+    /// The `HOST:PORT` of each other machine.
+    pub workers: Vec<String>,
+    /// Holds the secret that is shared with the workers.
+    pub secret_file: PathBuf,
+    /// A rank that is silent for this long, or takes this long over a step, is taken to be lost.
+    pub timeout: Duration,
+    /// The `gptoss` binary, which each rank is a process of.
+    pub program: PathBuf,
+}
+
+impl Default for ParallelOptions {
+    fn default() -> Self {
+        Self {
+            gpus: 1,
+            workers: Vec::new(),
+            secret_file: PathBuf::new(),
+            timeout: Duration::from_secs(20),
+            // Unlike the binary's own path, this still leads to the running version after an upgrade.
+            program: "/proc/self/exe".into(),
+        }
+    }
+}
+
+impl ParallelOptions {
+    pub fn is_split(&self) -> bool {
+        self.gpus > 1 || !self.workers.is_empty()
+    }
+}
+
 /// How the scheduler treats requests, on any device. [`crate::Engine::set_policy`] changes it in a running engine.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Policy {
     /// The most prompt tokens in one step.
     pub chunk: Option<usize>,
@@ -91,6 +133,8 @@ impl Options {
             request_memory: None,
             policy: Policy::default(),
             speculation: SpeculationOptions::default(),
+            parallel: ParallelOptions::default(),
+            share: Share::WHOLE,
             progress: Progress::default(),
         }
     }

@@ -1,10 +1,16 @@
 //! Spreads numbered pieces of work over the cores.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 /// Each thread holds a piece in memory, so this bounds the memory.
 const MAX_THREADS: usize = 16;
+
+/// Cuts `range` into pieces of `length`, of which the last may be shorter.
+pub fn pieces(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(length).map(move |start| start..range.end.min(start + length))
+}
 
 /// Calls `work` for each number below `count`, roughly in order, until one fails. Each thread has a `Scratch` of its
 /// own, which it keeps from one call to the next.

@@ -42,6 +42,16 @@ pub enum LoadStage {
     ScoringKnownAnswer {
         name: &'static str,
     },
+    /// The whole checkpoint is read, to compare it with a worker's.
+    Digesting {
+        percent: usize,
+    },
+    ConnectingRanks,
+    /// A stage of one rank of a split model, in that rank's words.
+    OfRank {
+        rank: usize,
+        stage: String,
+    },
 }
 
 impl fmt::Display for LoadStage {
@@ -71,6 +81,11 @@ impl fmt::Display for LoadStage {
             }
             Self::SelfTest => write!(out, "testing the kernels"),
             Self::ScoringKnownAnswer { name } => write!(out, "scoring a known answer: {name}"),
+            Self::Digesting { percent } => {
+                write!(out, "reading the checkpoint once, to compare it between the machines: {percent}%")
+            }
+            Self::ConnectingRanks => write!(out, "connecting the ranks with NCCL"),
+            Self::OfRank { rank, stage } => write!(out, "rank {rank}: {stage}"),
         }
     }
 }
@@ -101,6 +116,11 @@ impl Progress {
 
     pub(crate) fn report(&self, stage: LoadStage) {
         tracing::info!("{stage}");
+        self.pass_on(stage);
+    }
+
+    /// For a stage that another process has logged.
+    pub(crate) fn pass_on(&self, stage: LoadStage) {
         if let Some(callback) = &self.callback {
             callback(&stage);
         }

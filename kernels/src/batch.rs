@@ -1,5 +1,7 @@
 //! The work of one step, and the limits that a device sets on it.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Attention, DeviceError, KvCacheSize, PAGE_TOKENS, Shape};
 
 /// Consecutive tokens of one sequence: one when decoding, a few when verifying drafts, and many in a prefill chunk.
@@ -28,7 +30,7 @@ impl<'a> Span<'a> {
 pub type Batch<'a> = [Span<'a>];
 
 /// A token of a batch that the device has sampled, and that the host has not read yet. A span has at most one.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct PendingToken {
     /// Its place among all the batch's tokens. What the span has in that place is ignored.
     pub row: usize,
@@ -37,7 +39,7 @@ pub struct PendingToken {
 }
 
 /// The most that a device is ever asked for. It allocates for this once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capacity {
     /// Tokens in one batch, and so also its outputs.
     pub tokens: usize,

@@ -25,6 +25,16 @@ pub enum Subject {
     DeviceIndex,
     #[strum(serialize = "unused GPU")]
     UnusedGpu,
+    #[strum(serialize = "ranks")]
+    Ranks,
+    #[strum(serialize = "rank")]
+    Rank,
+    #[strum(serialize = "NCCL")]
+    Nccl,
+    #[strum(serialize = "transport")]
+    Transport,
+    #[strum(serialize = "all-reduce")]
+    AllReduce,
     #[strum(serialize = "kernels.cpu")]
     CpuKernels,
     #[strum(serialize = "kernels.threads")]
@@ -72,6 +82,11 @@ impl Subject {
     pub fn names_the_device(self) -> bool {
         matches!(self, Self::DeviceKind | Self::DeviceIndex)
     }
+
+    /// Whether the decision is about the group of GPUs that a model is split over.
+    pub fn is_about_the_group(self) -> bool {
+        matches!(self, Self::Ranks | Self::Rank | Self::Nccl | Self::Transport | Self::AllReduce)
+    }
 }
 
 impl TryFrom<String> for Subject {
@@ -83,7 +98,7 @@ impl TryFrom<String> for Subject {
 }
 
 /// One line of the load report, which the log, `gptoss plan` and the daemon's status show.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Decision {
     pub subject: Subject,
     pub value: String,

@@ -1,7 +1,9 @@
 //! The ways in which a device cannot be opened, or stops working.
 
+use serde::{Deserialize, Serialize};
+
 /// After any of these, the device cannot be used again.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 pub enum DeviceError {
     /// The settings or the model ask for what this machine cannot do. The message names the cure.
     #[error("{0}")]
@@ -15,6 +17,9 @@ pub enum DeviceError {
     /// Any other failure while the device worked. The message names the cure, if there is one.
     #[error("{0}")]
     Failed(String),
+    /// A rank of a split model cannot be reached, or has dropped out. The group may form again later.
+    #[error("{0}")]
+    RankLost(String),
     /// A caller broke a device's contract, which is a bug in gptoss.
     #[error("internal error: {0}")]
     Internal(String),

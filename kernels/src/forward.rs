@@ -22,8 +22,8 @@ pub trait Stages {
 /// Runs every layer. `qkv` stands in for `Stages::qkv`, because that is where a model saves hidden states for its draft
 /// model, and where a draft model's first layer differs from the rest.
 ///
-/// A model split across GPUs would sum their partial results at the ends of `attention_block` and `experts_block`,
-/// which are the only two places where a layer adds to the residual stream.
+/// A layer adds to the residual stream only at the ends of `attention_block` and `experts_block`. So those are where
+/// the GPUs of a split model sum their partial results.
 pub fn forward_pass<S: Stages>(
     stages: &mut S,
     layers: usize,

@@ -10,7 +10,10 @@ pub const MAX_LOGIT_ROWS: usize = 32;
 pub trait Inspect: Device {
     /// Every logit of the exact LM head, for these outputs of the last batch, row after row.
     fn logits(&mut self, outputs: Range<usize>) -> Result<Vec<f32>, DeviceError>;
+}
 
+/// A device in the process that holds its weights.
+pub trait ReplaceDense: Inspect {
     /// Runs later batches with `weights`, which must have the same shape and the same experts as those so far. A GPU
     /// keeps what it was opened with, and holds one further copy of all but the experts. After an error the device is
     /// of no more use.

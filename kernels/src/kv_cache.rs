@@ -4,13 +4,15 @@
 //! A page holds 64 tokens in all the layers of its pool. A sequence has a block table for each pool, which lists its
 //! pages in order.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Attention, Shape};
 
 pub const PAGE_TOKENS: usize = 64;
 /// Stands in a window pool's block table for a page that has slid out of the window.
 pub const NO_PAGE: u32 = u32::MAX;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KvDtype {
     Bf16,
     /// E4M3, unscaled and saturating.
@@ -34,7 +36,7 @@ impl KvDtype {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KvCacheSize {
     pub dtype: KvDtype,
     pub full_pages: usize,

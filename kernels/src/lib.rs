@@ -22,6 +22,7 @@ pub mod profile;
 pub mod rows;
 mod sampling;
 mod shape;
+mod share;
 pub mod two_stage;
 mod weights;
 
@@ -32,11 +33,12 @@ pub use device::Device;
 pub use draft::{AuxNorm, DraftShape, DraftWeights, HeldStates, MASK_ROW, States, check_draft_batch};
 pub use error::DeviceError;
 pub use forward::{Stages, forward_pass};
-pub use inspection::{Inspect, MAX_LOGIT_ROWS};
+pub use inspection::{Inspect, MAX_LOGIT_ROWS, ReplaceDense};
 pub use kv_cache::{KvCacheSize, KvDtype, NO_PAGE, PAGE_TOKENS};
 pub use layout::{Matrix, MatrixLayout, WeightDtype};
 pub use sampling::{
     Filter, LogitBias, Logprobs, MAX_TOP_LOGPROBS, NonFinite, Sample, SampleMode, SampleRequest, noise,
 };
 pub use shape::{Attention, GQA_GROUP, HEAD_DIM, Rope, Shape};
+pub use share::Share;
 pub use weights::{Layer, Linear, LmHead, Weights};

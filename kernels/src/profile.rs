@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
+
 /// What a kernel is run for, in the order of a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Operation {
     /// Norms, and all else that only moves activations.
     Norm,
@@ -18,6 +20,8 @@ pub enum Operation {
     Experts,
     LmHead,
     Sampler,
+    /// What the GPUs of a split model exchange, with their waits for each other.
+    Collectives,
 }
 
 impl Operation {
@@ -33,13 +37,14 @@ impl Operation {
             Self::Experts => "experts",
             Self::LmHead => "lm_head",
             Self::Sampler => "sampler",
+            Self::Collectives => "collectives",
         }
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Cost {
-    pub kernels: BTreeSet<&'static str>,
+    pub kernels: BTreeSet<String>,
     pub calls: u64,
     pub seconds: f64,
     /// Of weights and cache, each counted once a step.
@@ -62,13 +67,30 @@ impl Profiler {
         self.with(Option::take).unwrap_or_default()
     }
 
-    pub(crate) fn is_running(&self) -> bool {
+    /// Gives what has been timed so far, and goes on.
+    pub fn take(&self) -> Profile {
+        self.with(|profile| profile.as_mut().map(std::mem::take)).unwrap_or_default()
+    }
+
+    /// Adds the profile of a device in another process.
+    pub fn add(&self, profile: Profile) {
+        for (operation, added) in profile {
+            self.update(operation, |cost| {
+                cost.kernels.extend(added.kernels);
+                cost.calls += added.calls;
+                cost.seconds += added.seconds;
+                cost.bytes += added.bytes;
+            });
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
         self.with(|profile| profile.is_some())
     }
 
     pub(crate) fn add_call(&self, operation: Operation, kernel: &'static str, seconds: f64) {
         self.update(operation, |cost| {
-            cost.kernels.insert(kernel);
+            cost.kernels.insert(kernel.to_owned());
             cost.calls += 1;
             cost.seconds += seconds;
         });

@@ -4,9 +4,11 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SampleRequest {
     /// Which of the batch's outputs gives the logits. Several requests may share one.
     pub output: usize,
@@ -20,9 +22,22 @@ impl SampleRequest {
     pub fn wants_only_a_token(&self) -> bool {
         self.top_logprobs.is_none() && matches!(self.mode, SampleMode::Sample { .. })
     }
+
+    /// The least request that scans the same LM head for the same output. It is all that a rank needs which does not sample.
+    pub fn for_scanning(&self) -> Self {
+        let greedy = SampleMode::Sample {
+            temperature: 0.0,
+            filter: Filter::NONE,
+            noise: 0,
+            logit_biases: Vec::new(),
+            allowed: None,
+        };
+        let mode = if self.wants_only_a_token() { greedy } else { SampleMode::Given(0) };
+        Self { output: self.output, mode, top_logprobs: None }
+    }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SampleMode {
     /// The token is known, and only its logprob is wanted.
     Given(u32),
@@ -37,12 +52,29 @@ pub enum SampleMode {
         /// At most one for a token.
         logit_biases: Vec<LogitBias>,
         /// Bit `id % 32` of word `id / 32` allows a token. Ids past its end are not allowed.
+        #[serde(with = "mask_as_bytes")]
         allowed: Option<Arc<[u32]>>,
     },
 }
 
+/// A mask has 6,284 words, and a step may have one for each stream. As bytes it is serialised in one copy.
+mod mask_as_bytes {
+    use std::sync::Arc;
+
+    use serde::{Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(mask: &Option<Arc<[u32]>>, serializer: S) -> Result<S::Ok, S::Error> {
+        serde_bytes::serialize(&mask.as_deref().map(bytemuck::cast_slice::<u32, u8>), serializer)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Option<Arc<[u32]>>, D::Error> {
+        let bytes: Option<&[u8]> = serde_bytes::deserialize(deserializer)?;
+        Ok(bytes.map(|bytes| bytemuck::pod_collect_to_vec(bytes).into()))
+    }
+}
+
 /// The filters are applied in this order, after the temperature. Each keeps all tokens that tie with its last.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Filter {
     /// Zero keeps all.
     pub top_k: usize,
@@ -57,7 +89,7 @@ impl Filter {
 }
 
 /// Biases, penalties and bans of one token.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LogitBias {
     pub token: u32,
     /// Divides a positive logit and multiplies a negative one.
@@ -72,14 +104,14 @@ impl LogitBias {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     pub token: u32,
     pub logprobs: Option<Logprobs>,
 }
 
 /// The model's own logprobs: before temperature, biases, masks and filters.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Logprobs {
     pub logprob: f32,
     /// Each token with its logprob, best first.
@@ -87,7 +119,7 @@ pub struct Logprobs {
 }
 
 /// A row's logits held a NaN or an infinity, or no token was allowed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NonFinite;
 
 /// Gumbel noise as a pure function of seed, position and token, so that no schedule can change a sample.

@@ -1,18 +1,20 @@
 //! The sizes and constants of one gpt-oss model.
 
+use serde::{Deserialize, Serialize};
+
 /// The width of an attention head.
 pub const HEAD_DIM: usize = 64;
 /// The query heads that share one KV head.
 pub const GQA_GROUP: usize = 8;
 
 /// How far back a layer looks, which also decides the pool that holds its cache pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Attention {
     Full,
     Window,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
     /// A multiple of 64.
     pub hidden: usize,
@@ -62,7 +64,7 @@ impl Shape {
 }
 
 /// Rotary position embedding, with YaRN already folded into its numbers. Pair `i` is `(i, i + 32)`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rope {
     pub frequencies: [f32; HEAD_DIM / 2],
     pub scale: f32,

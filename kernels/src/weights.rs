@@ -80,9 +80,15 @@ impl Weights {
 
     /// The bytes of that many experts.
     pub(crate) fn expert_reads(&self, experts: u64) -> [(Operation, u64); 2] {
-        let of_experts = |linear: &Linear| experts * linear.bytes() / self.shape.experts as u64;
-        let layer = &self.layers[0];
-        [(Operation::GateUp, of_experts(&layer.gate_up)), (Operation::Down, of_experts(&layer.down))]
+        // A rank's share of the experts may differ from layer to layer.
+        let of_experts = |linear: fn(&Layer) -> &Linear| {
+            let all_bytes: u64 = self.layers.iter().map(|layer| linear(layer).bytes()).sum();
+            experts * (all_bytes / (self.layers.len() * self.shape.experts) as u64)
+        };
+        [
+            (Operation::GateUp, of_experts(|layer| &layer.gate_up)),
+            (Operation::Down, of_experts(|layer| &layer.down)),
+        ]
     }
 }
 

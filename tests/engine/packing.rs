@@ -20,7 +20,13 @@ fn packed_file(fixture: &Fixture, name: &str) -> PathBuf {
 }
 
 fn pack(fixture: &Fixture, checkpoint: &Checkpoint) -> Result<Packed, PackError> {
-    packed::open(checkpoint, WeightDtype::Int8, &fixture.options.cache_folder, &fixture.options.progress)
+    packed::open(
+        checkpoint,
+        WeightDtype::Int8,
+        gptoss_kernels::Share::WHOLE,
+        &fixture.options.cache_folder,
+        &fixture.options.progress,
+    )
 }
 
 fn open_for_writing(path: &Path) -> fs::File {

@@ -28,6 +28,11 @@ impl SettingsFlags {
         self.read_with(Vec::new())
     }
 
+    /// As `read`, with the value of a `--listen` flag for `setting`.
+    pub fn read_listening(&self, setting: &str, listen: &Option<String>) -> Result<Settings, SettingsError> {
+        self.read_with(shorthand("--listen", setting, listen).into_iter().collect())
+    }
+
     /// `shorthands` come from flags such as `--model`. They are applied last, so they win over `--set`.
     fn read_with(&self, shorthands: Vec<Assignment>) -> Result<Settings, SettingsError> {
         let assignments = [self.set.clone(), shorthands].concat();

@@ -13,11 +13,13 @@ mod key;
 mod manual;
 mod plan;
 mod pull;
+mod rank;
 mod serve;
 mod server_flags;
 mod status;
 mod team;
 mod tune;
+mod worker;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -41,7 +43,7 @@ const BAD_SETTINGS: u8 = 78;
 const BAD_CHECKPOINT: u8 = 65;
 
 /// What a daemon keeps in its state folder, beside the models. Those with a `service.name` use `daemons`.
-const STATE_FILES: [&str; 7] = [
+const STATE_FILES: [&str; 8] = [
     "choices.json",
     "daemons",
     "responses.sqlite",
@@ -49,6 +51,7 @@ const STATE_FILES: [&str; 7] = [
     "speed.json",
     "usage.json",
     "usage.lock",
+    "worker.secret",
 ];
 
 /// Serves gpt-oss with OpenAI's API.
@@ -65,6 +68,11 @@ enum Command {
     /// Serve a model over HTTP, pulling it first if it is missing
     #[command(after_long_help = flags::settings_help())]
     Serve(ServeFlags),
+    /// Lend this machine's GPUs to a daemon on another, which splits its model over both
+    Worker(worker::Flags),
+    /// Hold one share of a split model; a daemon or a worker starts this
+    #[command(hide = true)]
+    Rank { post: String },
     /// Fetch a model from the Hugging Face hub
     Pull(pull::Flags),
     /// Show, add, rotate, cap and revoke API keys
@@ -164,6 +172,8 @@ fn with_the_services_ownership<Done>(work: impl FnOnce() -> Done) -> Done {
 fn execute(command: Command, load_model: LoadModel) -> anyhow::Result<()> {
     match command {
         Command::Serve(flags) => serve::run(&flags, load_model),
+        Command::Worker(flags) => worker::run(&flags),
+        Command::Rank { post } => rank::run(&post),
         Command::Pull(flags) => pull::run(&flags),
         Command::Key(flags) => key::run(&flags),
         Command::Plan(flags) => plan::run(&flags),

@@ -1,7 +1,7 @@
 //! `gptoss plan` shows the memory that serving a model would take, without loading it.
 
 use gptoss_engine::checkpoint::Checkpoint;
-use gptoss_engine::plan::MemoryPlan;
+use gptoss_engine::fit::Fit;
 
 use super::{ServeFlags, say};
 use crate::models::{self, Missing};
@@ -9,7 +9,7 @@ use crate::models::{self, Missing};
 pub fn run(flags: &ServeFlags) -> anyhow::Result<()> {
     let settings = flags.start()?;
     let installed = models::select(&settings, Missing::Refuse)?;
-    let plan = MemoryPlan::new(&Checkpoint::open(&installed.folder)?, &models::engine_options(&settings)?)?;
+    let plan = Fit::of(&Checkpoint::open(&installed.folder)?, &models::engine_options(&settings)?)?;
     say(format_args!("{installed}\n"));
     for decision in plan.decisions() {
         say(decision);

@@ -54,9 +54,13 @@ fn rows(status: &Status) -> Vec<(&'static str, String)> {
     }
     let (warnings, decisions): (Vec<_>, Vec<_>) =
         status.kernels.iter().partition(|decision| decision.is_warning);
-    if !decisions.is_empty() {
-        let lines: Vec<_> = decisions.into_iter().map(Decision::to_string).collect();
-        rows.push(("Kernels", lines.join("\n")));
+    let (of_group, of_device): (Vec<_>, Vec<_>) =
+        decisions.into_iter().partition(|decision| decision.subject.is_about_the_group());
+    for (label, decisions) in [("Group", of_group), ("Kernels", of_device)] {
+        if !decisions.is_empty() {
+            let lines: Vec<_> = decisions.into_iter().map(Decision::to_string).collect();
+            rows.push((label, lines.join("\n")));
+        }
     }
     if let Some(download) = &status.observed.download {
         rows.push(("Pulling", download.clone()));

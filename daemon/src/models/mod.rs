@@ -30,7 +30,7 @@ pub use in_use::InUse;
 pub use inventory::{Entry, EntryKind, bytes_in};
 pub use locations::ModelStore;
 pub use ownership::handing_over;
-pub use select::{Missing, Unservable, engine_options, select, select_replacing};
+pub use select::{Missing, Unservable, counterpart, engine_options, select, select_replacing};
 pub use weights::TuneChoices;
 
 use crate::settings::{HubModel, ModelName, name_of_folder};

@@ -1,14 +1,15 @@
 //! Turns the settings into the installed model, and draft model, that they mean.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use gptoss_engine::checkpoint::Checkpoint;
+use gptoss_engine::fit::Fit;
 use gptoss_engine::options::{Method, Options};
-use gptoss_engine::plan::{MemoryPlan, PlanError};
+use gptoss_engine::plan::PlanError;
 
 use super::{Installed, ModelStore};
-use crate::settings::{HubModel, ModelName, Settings, SettingsError};
+use crate::settings::{HubModel, ModelName, Settings, SettingsError, name_of_folder};
 
 /// What to do about a named model that is not installed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +51,26 @@ pub fn select_replacing(
     }
 }
 
+/// A worker's own copy of the checkpoint that its leader has in `folder`. It is the model of that name, or else lies at
+/// the same path.
+pub fn counterpart(folder: &Path, settings: &Settings) -> anyhow::Result<Installed> {
+    let name = name_of_folder(folder);
+    let store = ModelStore::new(settings)?;
+    let in_store = HubModel::parse(&name).and_then(|model| store.find(&model));
+    let named_folder = match &settings.model.name {
+        Some(ModelName::Folder(own)) if name_of_folder(own) == name => Some(own.as_path()),
+        _ => None,
+    };
+    let in_folder =
+        named_folder.into_iter().chain([folder]).find_map(|folder| Installed::in_folder(folder).ok());
+    in_store.or(in_folder).ok_or_else(|| match HubModel::parse(&name) {
+        Some(model) => not_installed(&model, &store, settings).into(),
+        None => anyhow!(
+            "it has no model {name}; copy the leader's to a folder of that name, and set model.name to it"
+        ),
+    })
+}
+
 /// The engine's options under these settings, with the draft model looked up among the installed ones.
 pub fn engine_options(settings: &Settings) -> Result<Options, SettingsError> {
     settings.engine_options(draft_folder(settings)?)
@@ -86,7 +107,7 @@ fn largest_that_fits(settings: &Settings, freed_bytes: u64) -> anyhow::Result<In
             continue;
         };
         let checkpoint = Checkpoint::open(&installed.folder)?;
-        match MemoryPlan::replacing(&checkpoint, &options, freed_bytes).and_then(|plan| plan.check()) {
+        match Fit::replacing(&checkpoint, &options, freed_bytes)?.check() {
             Ok(()) => {
                 for reason in too_large {
                     tracing::warn!("{reason}");

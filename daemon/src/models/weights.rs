@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use gptoss_engine::checkpoint::{Checkpoint, adapter};
 use gptoss_engine::convert::gguf::{Gguf, names_of_parts};
 use gptoss_engine::convert::{Conversion, ConvertError, Loss, OffGrid, losses_of_adapter};
-use gptoss_engine::options::WeightDtype;
+use gptoss_engine::options::{Share, WeightDtype};
 use gptoss_engine::tokenizer::{Sources, Tokenizer, TokenizerError, TokenizerFile};
 use gptoss_engine::units::Size;
 use gptoss_engine::{generation_config, packed};
@@ -84,7 +84,9 @@ impl Weights {
         match self {
             Self::Loadable(_) => packed::estimate(file_bytes),
             Self::Adapter { checkpoint, .. } => packed::own_bytes(checkpoint, WeightDtype::Int8),
-            Self::Convertible(conversion) => packed::bytes(conversion.shape(), WeightDtype::Int8),
+            Self::Convertible(conversion) => {
+                packed::bytes(conversion.shape(), WeightDtype::Int8, Share::WHOLE)
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use gptoss_engine::constraint::{GrammarLimits, Guards};
 use gptoss_engine::disk_cache::DiskOptions;
-use gptoss_engine::options::{GpuOptions, Options, Policy, SpeculationOptions};
+use gptoss_engine::options::{GpuOptions, Options, ParallelOptions, Policy, SpeculationOptions};
 use gptoss_engine::tokenizer::Sources;
 
 use super::quantity::{Bytes, UpTo};
@@ -53,6 +53,12 @@ impl Settings {
         given_or_default("server.keys", &self.server.keys, beside_the_settings.or(users_own))
     }
 
+    /// The file that holds the secret of a leader and its workers.
+    pub fn secret_path(&self) -> Result<PathBuf, SettingsError> {
+        let default = self.state_folder().ok().map(|folder| folder.join("worker.secret"));
+        given_or_default("parallel.secret_file", &self.parallel.secret_file, default)
+    }
+
     pub fn guards(&self) -> Guards {
         Guards {
             header_mask: self.reply.header_mask,
@@ -82,6 +88,7 @@ impl Settings {
             device: self.device.kind,
             gpu: GpuOptions {
                 index: self.device.index,
+                taken: 0,
                 family: self.kernels.experts,
                 deterministic: self.kernels.deterministic,
                 dependent_launch: self.kernels.dependent_launch,
@@ -111,6 +118,17 @@ impl Settings {
                 method: self.speculation.method,
                 draft: draft_folder,
                 length: self.speculation.length.map(UpTo::get),
+            },
+            parallel: ParallelOptions {
+                gpus: self.parallel.gpus.get(),
+                workers: self.parallel.workers.0.clone(),
+                secret_file: if self.parallel.workers.0.is_empty() {
+                    PathBuf::new()
+                } else {
+                    self.secret_path()?
+                },
+                timeout: self.parallel.timeout.as_seconds(),
+                ..ParallelOptions::default()
             },
             ..Options::new(self.cache_folder()?)
         })

@@ -63,6 +63,34 @@ impl CheckedList for Origins {
     }
 }
 
+/// Each is `HOST:PORT`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Workers(pub Vec<String>);
+
+impl CheckedList for Workers {
+    const SUMMARY: &'static str = "list of `HOST:PORT`";
+    const EXPECTED: &'static str = "a list of different hosts with their ports, such as spark2:8100";
+
+    fn check(entries: &[String]) -> Result<Self, String> {
+        let addresses = normalize_all::<Self>(entries, normalize_address)?;
+        match addresses.iter().enumerate().find(|(index, address)| addresses[..*index].contains(address)) {
+            Some((_, address)) => {
+                Err(format!("name {address} once; its own parallel.gpus says how many GPUs it offers"))
+            }
+            None => Ok(Self(addresses)),
+        }
+    }
+}
+
+fn normalize_address(text: &str) -> Option<String> {
+    if let Ok(address) = text.parse::<SocketAddr>() {
+        return Some(address.to_string());
+    }
+    let (host, port) = text.split_once(':')?;
+    let host = normalize_host(host).filter(|host| !host.is_empty())?;
+    Some(format!("{host}:{}", port.parse::<u16>().ok()?))
+}
+
 fn normalize_all<List: CheckedList>(
     entries: &[String],
     normalize: fn(&str) -> Option<String>,

@@ -28,7 +28,7 @@ use tracing::Level;
 
 use super::daemon_name::DaemonName;
 use super::model_name::ModelName;
-use super::network::{Bus, Hosts, Origins};
+use super::network::{Bus, Hosts, Origins, Workers};
 use super::quantity::{Bytes, LoopTokens, Period, Share, StoreSize, UpTo};
 use super::row::settings_table;
 use super::tool_servers::ToolServers;
@@ -67,6 +67,20 @@ settings_table! {
         kind: Option<DeviceKind> = "auto", on Reload;
         /// The model runs on this GPU, counted from 0. `auto` takes the first that is usable.
         index: Option<usize> = "auto", on Reload;
+    }
+    parallel: ParallelSettings {
+        /// The model is split over this many of this machine's GPUs, from `device.index` on. A worker offers its
+        /// leader this many.
+        gpus: UpTo<8> = "1", on Reload;
+        /// The model is also split over these machines, each of which runs `gptoss worker`.
+        workers: Workers = "[]", on Reload, example r#"["spark2:8100"]"#;
+        /// `gptoss worker` listens for its leader at this address.
+        listen: SocketAddr = "[::]:8100", on Restart;
+        /// This file holds the secret that a leader and its workers share. `auto` is `worker.secret` in
+        /// `state.folder`.
+        secret_file: Option<PathBuf> = "auto", on Reload;
+        /// A GPU of a split model is taken to be lost after this many seconds of silence, or in one step.
+        timeout: UpTo<86_400> = "20", on Reload;
     }
     kernels: KernelSettings {
         /// The CPU uses the kernels for this instruction set. `auto` takes the fastest that it supports.

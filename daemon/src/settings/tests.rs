@@ -101,6 +101,7 @@ fn each_setting_reaches_its_own_option() {
     let expected = Options {
         device: Some(DeviceKind::Cuda),
         gpu: GpuOptions {
+            taken: 0,
             index: Some(0),
             family: Some(Family::Plain),
             deterministic: true,

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use gptoss_engine::Engine;
 use gptoss_engine::backend::Setup;
 use gptoss_engine::checkpoint::Checkpoint;
+use gptoss_engine::fit::Fit;
 use gptoss_engine::options::{Options, Policy};
-use gptoss_engine::plan::MemoryPlan;
 use gptoss_engine::stats::Footprint;
 use gptoss_kernels::{Decision, Subject};
 
@@ -83,7 +83,7 @@ impl InMemory {
             return Ok(false);
         }
         let next = Options { policy: loaded.policy, ..next.clone() };
-        let plan = MemoryPlan::replacing(&Checkpoint::open(&model.folder)?, &next, self.footprint.total)?;
+        let plan = Fit::replacing(&Checkpoint::open(&model.folder)?, &next, self.footprint.total)?;
         let is_decided_alike =
             |subject| value_of(plan.decisions(), subject) == value_of(&self.decisions, subject);
         Ok(plan.footprint() == self.footprint && PLANNED_SUBJECTS.into_iter().all(is_decided_alike))

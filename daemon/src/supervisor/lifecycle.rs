@@ -18,6 +18,7 @@ use crate::status;
 
 const RETRY_WITHOUT_MODEL: Duration = Duration::from_secs(1);
 const RETRY_WITHOUT_MEMORY: Duration = Duration::from_secs(5);
+const RETRY_WITHOUT_RANK: Duration = Duration::from_secs(5);
 
 impl Machine {
     pub(super) fn first_state(&mut self) -> State {
@@ -35,14 +36,15 @@ impl Machine {
         // Nobody watches a service, so it never starts a download of many gigabytes by itself.
         let is_watched = !settings.environment.is_service() && !self.has_started;
         let missing = if is_watched { Missing::Pull } else { Missing::Refuse };
-        let was_short_of_memory = self.slot.state().0 == status::State::Waiting;
+        let was_waiting =
+            matches!(self.slot.state().0, status::State::Waiting | status::State::WaitingForRank);
         let work = move || {
             let model = match last_model {
                 Some(model) if model.folder.exists() => model,
                 _ => models::select(&settings, missing)?,
             };
             memory::check_floor(&settings)?;
-            if was_short_of_memory {
+            if was_waiting {
                 // A load that is bound to fail would hold requests and fill the log at every retry.
                 loading::check_fit(&model, &settings, 0)?;
             }
@@ -81,7 +83,11 @@ impl Machine {
         self.residence = Some(residence);
         self.idle_locks = None;
         let events = self.events.clone();
-        model.engine.on_stop(move |cause| drop(events.send(Event::EngineDied(cause))));
+        let group = model.engine.group().cloned();
+        model.engine.on_stop(move |cause| {
+            let has_lost_a_rank = group.is_some_and(|group| group.fault().is_some());
+            drop(events.send(if has_lost_a_rank { Event::GroupBroke } else { Event::EngineDied(cause) }));
+        });
         self.slot.set_ready(model);
         tracing::info!("ready: serving {} on {}/v1", load.model.name, self.slot.observed().url);
         self.model = Some(load.model);
@@ -161,6 +167,9 @@ impl Machine {
                 detail: format!("waiting for memory: {detail}"),
                 not_before: Instant::now() + RETRY_WITHOUT_MEMORY,
             }),
+            Obstacle::NoRank => {
+                Vacancy::WaitingForRank(Retry { detail, not_before: Instant::now() + RETRY_WITHOUT_RANK })
+            }
         });
         // Only the first failure is logged. A retry that fails again leaves the public state as it was.
         if let Some((shown, detail)) = state.shown("")
@@ -215,16 +224,31 @@ impl Machine {
         Ok(self.free(FreeCause::Damage))
     }
 
+    /// Why the loaded model's group of GPUs has broken, if it has.
+    pub(super) fn group_fault(&self) -> Option<String> {
+        Some(self.slot.engine()?.group()?.fault()?.to_owned())
+    }
+
+    /// Ends the ranks that are left, so that the next load forms the group again.
+    pub(super) fn free_to_regroup(&mut self) -> State {
+        let cause = FreeCause::RankLost(self.group_fault().unwrap_or_default());
+        tracing::error!("{}", cause.reason());
+        self.free(cause)
+    }
+
     /// Fails the requests that are still running, and frees the model.
     pub(super) fn free(&mut self, cause: FreeCause) -> State {
         let reason = cause.reason();
         let next = if let FreeCause::Switch { next } = &cause { Some(next.model.clone()) } else { None };
         // A model that is only loaded again, under other settings, loads faster from the page cache.
-        let keeps_page_cache = next.as_ref().is_some_and(|next| self.is_last_model(next));
+        let keeps_page_cache = matches!(cause, FreeCause::RankLost(_))
+            || next.as_ref().is_some_and(|next| self.is_last_model(next));
         let is_idle = matches!(cause, FreeCause::Idle);
         // A machine that is short of memory cannot wait, and writing would take yet more. What damaged weights
-        // have computed is not worth saving.
-        let is_urgent = matches!(cause, FreeCause::LowMemory { .. }) || self.damage().is_some();
+        // have computed is not worth saving, and a broken group cannot give its pages.
+        let is_urgent = matches!(cause, FreeCause::LowMemory { .. })
+            || self.damage().is_some()
+            || self.group_fault().is_some();
         let save_time = if is_urgent { Duration::ZERO } else { self.settings.cache.save_time.0 };
         self.is_repairing = matches!(cause, FreeCause::Damage);
         let state = State::Freeing(cause);

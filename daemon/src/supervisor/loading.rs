@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use anyhow::Context;
 use gptoss_engine::checkpoint::{Checkpoint, CheckpointError, adapter};
-use gptoss_engine::dense_choice::Choice;
 use gptoss_engine::disk_cache::DiskCache;
+use gptoss_engine::fit::{self, Fit};
 use gptoss_engine::options::Options;
-use gptoss_engine::packed::{self, PackError, Seal};
-use gptoss_engine::plan::{MemoryPlan, PlanError};
+use gptoss_engine::packed::{self, Auditor, PackError, Seal};
+use gptoss_engine::plan::PlanError;
 use gptoss_engine::progress::Progress;
 use gptoss_engine::tokenizer::{Tokenizer, TokenizerError};
 use gptoss_engine::{Engine, LoadError, Model, known_answers};
+use gptoss_kernels::DeviceError;
 
-use super::audit::Auditor;
 use super::memory::{self, BelowFloor};
 use crate::model_slot::LoadedModel;
 use crate::models::{self, InUse, Installed, Missing, Unservable};
@@ -39,12 +39,16 @@ fn plan_error(error: &anyhow::Error) -> Option<&PlanError> {
 pub enum Obstacle {
     NoModel,
     NoMemory,
+    NoRank,
 }
 
 impl Obstacle {
     pub fn of(error: &anyhow::Error) -> Option<Self> {
         if let Some(PlanError::DoesNotFit { .. }) = plan_error(error) {
             return Some(Self::NoMemory);
+        }
+        if let Some(LoadError::Device(DeviceError::RankLost(_))) = error.downcast_ref() {
+            return Some(Self::NoRank);
         }
         if error.is::<BelowFloor>() {
             return Some(Self::NoMemory);
@@ -78,7 +82,7 @@ pub fn classify(error: anyhow::Error) -> anyhow::Error {
 /// Checks that the memory plan fits. `freed_bytes` is the memory of the model that this one would replace.
 pub fn check_fit(installed: &Installed, settings: &Settings, freed_bytes: u64) -> anyhow::Result<Checkpoint> {
     let checkpoint = Checkpoint::open(&installed.folder)?;
-    MemoryPlan::replacing(&checkpoint, &models::engine_options(settings)?, freed_bytes)?.check()?;
+    Fit::replacing(&checkpoint, &models::engine_options(settings)?, freed_bytes)?.check()?;
     Ok(checkpoint)
 }
 
@@ -100,14 +104,7 @@ fn check_and_pack(installed: &Installed, settings: &Settings, freed_bytes: u64) 
     in_use.add_checkpoint(&checkpoint);
     installed.default_sampling()?;
     Tokenizer::for_checkpoint(checkpoint.folder(), &settings.tokenizer_sources()?)?;
-    let options = models::engine_options(settings)?;
-    packed::open(
-        &checkpoint,
-        Choice::recall(&checkpoint, &options).dense,
-        &options.cache_folder,
-        &Progress::default(),
-    )?;
-    Ok(())
+    Ok(fit::pack_ahead(&checkpoint, &models::engine_options(settings)?)?)
 }
 
 /// A model that is ready, with what the supervisor keeps of it.
@@ -158,14 +155,14 @@ pub fn load(
             model.engine.shut_down("the load was stopped", Duration::ZERO);
         }
         memory::return_to_system(Some(&installed), None, settings);
-        let planned_bytes = MemoryPlan::new(&checkpoint, &options).map_or(0, |plan| plan.total_bytes());
+        let planned_bytes = Fit::of(&checkpoint, &options).map_or(0, |fit| fit.footprint().total);
         return Err(GaveWay { planned_bytes }.into());
     }
     let (model, seals) = outcome?;
     model.engine.attach_disk(disk_cache)?;
     in_use.add_kernel_ready_copy(&packed::folder(&options.cache_folder, checkpoint.folder()));
     if checkpoint.base_folder().is_some() {
-        in_use.add(&packed::experts_path(&options.cache_folder, &checkpoint));
+        packed::files_of_experts(&options.cache_folder, &checkpoint).iter().for_each(|file| in_use.add(file));
     }
     let auditor =
         Auditor::start(seals).context("cannot start the thread that checks the kernel-ready copy")?;

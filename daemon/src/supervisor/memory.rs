@@ -82,13 +82,15 @@ pub fn return_to_system(model: Option<&Installed>, next: Option<&Installed>, set
     let Some(model) = model else { return };
     let Ok(checkpoint_folder) = model.folder.canonicalize() else { return };
     let Ok(cache_folder) = settings.cache_folder() else { return };
-    let experts_of =
-        |model: &Installed| Some(packed::experts_path(&cache_folder, &Checkpoint::open(&model.folder).ok()?));
-    let kept = next.and_then(experts_of);
+    let experts_of = |model: &Installed| {
+        let checkpoint = Checkpoint::open(&model.folder);
+        checkpoint.map(|checkpoint| packed::files_of_experts(&cache_folder, &checkpoint)).unwrap_or_default()
+    };
+    let kept = next.map(experts_of).unwrap_or_default();
     let own_files =
         fs::read_dir(packed::folder(&cache_folder, &checkpoint_folder)).into_iter().flatten().flatten();
     for path in own_files.map(|entry| entry.path()).chain(experts_of(model)) {
-        if kept.as_ref() != Some(&path) {
+        if !kept.contains(&path) {
             // A failure does no harm: pages that stay are still the first that the system takes back.
             let _ = fs::File::open(path).map(|file| fadvise(file, 0, None, Advice::DontNeed));
         }

@@ -7,7 +7,6 @@
 //! The rest of the daemon holds a [`Supervisor`], which sends commands to the task. Requests never talk to it.
 //! They see only the [`ModelSlot`], which it fills and empties.
 
-mod audit;
 mod commands;
 mod hangs;
 mod in_place;
@@ -30,18 +29,18 @@ mod warnings;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use gptoss_engine::disk_cache::Erasure;
 use gptoss_engine::harmony::Effort;
 use gptoss_engine::known_answers::{self, Examination};
+use gptoss_engine::packed::Audit;
 use gptoss_kernels::PAGE_TOKENS;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use audit::Audit;
 use hangs::LoadHealth;
 pub use loading::{BadCheckpoint, LoadModel};
 use machine::Machine;
-pub use memory::Memory;
+pub use memory::{Memory, check_floor};
 pub use nvidia_wait::DRIVER_NODES;
 pub use state::Command;
 use state::{Event, Reply};
@@ -168,9 +167,14 @@ impl Supervisor {
 
     /// Checks the loaded model's kernel-ready copy against its digests. The task packs a damaged one again.
     pub async fn check_copy(&self) -> anyhow::Result<()> {
+        let is_split = self.slot.engine().is_some_and(|engine| engine.group().is_some());
+        ensure!(
+            !is_split,
+            "each rank of a split model checks its own share after a load; unload and load it"
+        );
         let audit =
             self.snapshot.borrow().audit.clone().context("no model is loaded; `gptoss status` says why")?;
-        on_a_thread(move || audit.check()).await
+        on_a_thread(move || audit.check().map_err(anyhow::Error::msg)).await
     }
 
     /// Fetches a model, and shows the progress in the status. A daemon that has no model then finds it by itself.

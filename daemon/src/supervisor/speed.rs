@@ -223,7 +223,7 @@ mod tests {
             pageable_access: sm == 121,
             driver_version: 13_000,
         };
-        key(Setup::Gpu { gpu, config: Config::of(family), placement: Placement::Copied })
+        key(Setup::Gpu { gpu, config: Config::of(family), placement: Placement::Copied, ranks: 1 })
     }
 
     #[test]

@@ -56,6 +56,8 @@ pub enum Vacancy {
     Unloaded,
     NoModel(Retry),
     WaitingForMemory(Retry),
+    /// A rank of a split model is away, or has refused.
+    WaitingForRank(Retry),
 }
 
 /// An obstacle to loading that may go away by itself.
@@ -101,6 +103,7 @@ pub enum FreeCause {
     Unload,
     Switch { next: Target },
     Damage,
+    RankLost(String),
     LowMemory { before: Memory, planned_bytes: u64 },
 }
 
@@ -133,6 +136,8 @@ pub enum Event {
     Loaded(anyhow::Result<Box<Loaded>>),
     Freed,
     EngineDied(String),
+    /// The engine has stopped because its group of GPUs broke, which a new group mends.
+    GroupBroke,
 
     // These come from the slot and the clock.
     RequestHeld,
@@ -174,9 +179,12 @@ impl State {
             | Self::Freeing(FreeCause::Unload)
             | Self::Empty(Vacancy::Unloaded) => (Shown::Unloaded, UNLOADED.into()),
             Self::Freeing(FreeCause::Idle) | Self::Empty(Vacancy::Idle) => (Shown::Idle, IDLE.into()),
-            Self::Freeing(cause @ FreeCause::Damage) => (Shown::Loading, cause.reason()),
+            Self::Freeing(cause @ (FreeCause::Damage | FreeCause::RankLost(_))) => {
+                (Shown::Loading, cause.reason())
+            }
             Self::Freeing(cause @ FreeCause::LowMemory { .. }) => (Shown::Waiting, cause.reason()),
             Self::Empty(Vacancy::WaitingForMemory(retry)) => (Shown::Waiting, retry.detail.clone()),
+            Self::Empty(Vacancy::WaitingForRank(retry)) => (Shown::WaitingForRank, retry.detail.clone()),
             Self::Empty(Vacancy::NoModel(retry)) => (Shown::NoModel, retry.detail.clone()),
         })
     }
@@ -193,6 +201,7 @@ impl FreeCause {
             Self::Idle => IDLE.into(),
             Self::Unload | Self::Switch { .. } => UNLOADED.into(),
             Self::Damage => "the model's kernel-ready copy was damaged, and is being packed again".into(),
+            Self::RankLost(fault) => format!("{fault}; the ranks are started again"),
             Self::LowMemory { before, .. } => format!(
                 "the model was unloaded because the machine had only {} of memory available, below the \
                  memory.floor of {}; it is loaded again once there is room",

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! WaitingForDriver ─► Finding ─► Loading ─► Ready ─► DrainingToSwitch, DrainingToUnload
-//!                      ▲   │      │  ▲        │ idle, damage, low memory │
+//!                      ▲   │      │  ▲        │ idle, fault, low memory  │
 //!                      │   ▼      ▼  │        ▼                          │
 //!                      Empty ◄────┘  └──── Freeing ◄─────────────────────┘
 //!                        ▲                    │
@@ -21,7 +21,7 @@ impl Machine {
     /// Returns the next state. An error ends the process.
     pub(super) fn transition(&mut self, state: State, event: Event) -> anyhow::Result<State> {
         use Event::{
-            DrainDeadline, Drained, DriverNodeMissing, DriverWaitEnded, EngineDied, Found, Freed,
+            DrainDeadline, Drained, DriverNodeMissing, DriverWaitEnded, EngineDied, Found, Freed, GroupBroke,
             LoadProgress, Loaded, Prepared, RequestHeld, SetEffort, Stop, Tick, Warning,
         };
         use State::*;
@@ -83,6 +83,7 @@ impl Machine {
 
             // Serving. Low memory waits for no request: on a GB10 the host hangs before the OOM killer acts.
             (Ready, Tick { shortage: Some(memory) }) => self.free_for_low_memory(memory),
+            (Ready, Tick { .. } | GroupBroke) if self.group_fault().is_some() => self.free_to_regroup(),
             (Ready, Tick { .. }) if self.damage().is_some() => self.free_to_repair()?,
             (Ready, Tick { .. }) if self.close_slot_if_idle() => self.free(FreeCause::Idle),
 
@@ -118,7 +119,7 @@ impl Machine {
                 self.free(FreeCause::Unload)
             }
             (DrainingToUnload { .. }, Tick { .. }) if self.damage().is_some() => self.free(FreeCause::Unload),
-            (Freeing(FreeCause::Damage), Freed) => self.find(LoadCause::Automatic),
+            (Freeing(FreeCause::Damage | FreeCause::RankLost(_)), Freed) => self.find(LoadCause::Automatic),
             (Freeing(FreeCause::Switch { next }), Freed) => self.load(next, LoadCause::Switch),
             (Freeing(cause @ FreeCause::Idle), Freed) => {
                 tracing::info!("{}", cause.reason());
@@ -134,11 +135,14 @@ impl Machine {
 
             // Coming back without a command.
             (Empty(Vacancy::Idle), RequestHeld) => self.find(LoadCause::Automatic),
-            (Empty(Vacancy::NoModel(retry) | Vacancy::WaitingForMemory(retry)), Tick { .. })
-                if self.may_retry(&retry) =>
-            {
-                self.find(LoadCause::Automatic)
-            }
+            (
+                Empty(
+                    Vacancy::NoModel(retry)
+                    | Vacancy::WaitingForMemory(retry)
+                    | Vacancy::WaitingForRank(retry),
+                ),
+                Tick { .. },
+            ) if self.may_retry(&retry) => self.find(LoadCause::Automatic),
 
             // All that is left is a tick on which nothing is due, or a notice that has come too late to matter.
             (state, _) => state,

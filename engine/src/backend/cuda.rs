@@ -2,7 +2,7 @@
 
 use gptoss_kernels::bring_up::{BringUp, BringUpStage, Host, ReadyDevice, with_room_for_tests};
 use gptoss_kernels::cuda::{CudaDevice, Gpu};
-use gptoss_kernels::{Capacity, Decision, DeviceError, DraftShape, Shape};
+use gptoss_kernels::{Capacity, Decision, DeviceError, DraftShape, DraftWeights, Shape, Share};
 
 use super::timing_files::TimingFiles;
 use super::{MAX_DEFAULT_RESERVE, Memory, Setup, host_memory};
@@ -17,12 +17,14 @@ const DISCRETE_RESERVE: u64 = 512 << 20;
 #[derive(Clone, Debug)]
 pub struct CudaBackend {
     bring_up: Box<BringUp>,
+    /// How many GPUs of this kind a model could be split over.
+    pub alike_gpus: usize,
 }
 
 impl CudaBackend {
     /// Refuses settings that `gpu` cannot follow, before anything is loaded.
     pub fn new(gpu: Gpu, options: &GpuOptions) -> Result<Self, DeviceError> {
-        Ok(Self { bring_up: Box::new(BringUp::new(gpu, options)?) })
+        Ok(Self { bring_up: Box::new(BringUp::new(gpu, options)?), alike_gpus: 1 })
     }
 
     pub fn gpu(&self) -> &Gpu {
@@ -53,10 +55,12 @@ impl CudaBackend {
     }
 
     /// Includes any pages of the KV cache that only the self-test needs.
-    pub fn working_bytes(&self, shape: &Shape, capacity: Capacity) -> u64 {
+    pub fn working_bytes(&self, model: &Shape, share: Share, capacity: Capacity) -> u64 {
+        let shape = &share.shape(model);
         let opened = with_room_for_tests(capacity);
         let spare_pages = opened.cache.bytes(shape) - capacity.cache.bytes(shape);
-        (CudaDevice::working_bytes(self.gpu(), shape, &opened) + spare_pages) as u64
+        let group = if share == Share::WHOLE { 0 } else { CudaDevice::group_bytes(model, share, &opened) };
+        (CudaDevice::working_bytes(self.gpu(), shape, &opened) + spare_pages + group) as u64
     }
 
     pub fn draft_working_bytes(&self, shape: &DraftShape, capacity: Capacity) -> u64 {
@@ -68,6 +72,7 @@ impl CudaBackend {
     pub fn open(
         &self,
         packed: &Packed,
+        draft: Option<DraftWeights>,
         capacity: Capacity,
         options: &Options,
         decisions: &mut Vec<Decision>,
@@ -86,9 +91,13 @@ impl CudaBackend {
             on_stage: &on_stage,
             obstacle_to_running_ahead: self.obstacle_to_running_ahead(packed, options),
         };
-        let ReadyDevice { device, placement } =
+        let ReadyDevice { mut device, placement } =
             self.bring_up.open(&packed.weights, capacity, &host, decisions)?;
-        let setup = Setup::Gpu { gpu: self.gpu().clone(), config: device.config(), placement };
+        if let Some(draft) = draft {
+            device.attach_draft(draft)?;
+        }
+        let ranks = options.share.ranks;
+        let setup = Setup::Gpu { gpu: self.gpu().clone(), config: device.config(), placement, ranks };
         Ok((device, setup))
     }
 

@@ -9,8 +9,10 @@ use gptoss_kernels::bring_up::{Cards, Found, WeightPages, choose_gpu};
 use gptoss_kernels::cpu::{CpuDevice, CpuPath};
 use gptoss_kernels::cuda::{built_targets, discover};
 use gptoss_kernels::{
-    Capacity, Decision, DeviceError, DraftShape, DraftWeights, Inspect, KvDtype, Shape, Subject, WeightDtype,
+    Capacity, Decision, DeviceError, DraftShape, DraftWeights, KvDtype, ReplaceDense, Shape, Share, Subject,
+    WeightDtype,
 };
+use serde::{Deserialize, Serialize};
 pub use setup::Setup;
 use sysinfo::System;
 
@@ -37,7 +39,7 @@ pub struct Memory {
 }
 
 /// The most tokens of prefill in one step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Chunks {
     /// When no other request waits for the step to end.
     pub alone: usize,
@@ -63,19 +65,27 @@ impl Backend {
             return Self::cpu(options, decisions);
         }
 
+        let is_whole = options.share == Share::WHOLE;
         let cards = Cards::of_this_machine();
-        let absence = match choose_gpu(discover(), cards, options.gpu.index)? {
+        let absence = match choose_gpu(discover(), cards, &options.gpu)? {
             Found::Nothing { reason } => format!("{reason}{no_kernels}"),
-            Found::Gpu { gpu, decisions: about_gpus } => {
+            Found::Gpu { gpu, alike, decisions: about_gpus } => {
                 let reason = if options.device.is_some() { "as set" } else { "there is a GPU" };
-                let backend = CudaBackend::new(gpu, &options.gpu)?;
+                let mut backend = CudaBackend::new(gpu, &options.gpu)?;
+                backend.alike_gpus = alike;
                 decisions.push(Decision::new(Subject::DeviceKind, "cuda", reason));
-                decisions.extend(about_gpus);
+                // A rank does not know which of the other GPUs its group uses.
+                let is_known = |decision: &Decision| decision.subject != Subject::UnusedGpu || is_whole;
+                decisions.extend(about_gpus.into_iter().filter(is_known));
                 decisions.extend(backend.decisions());
                 return Ok(Self::Cuda(backend));
             }
         };
 
+        if !is_whole {
+            let cure = "take parallel.gpus and parallel.workers out of the settings";
+            return Err(DeviceError::Refused(format!("a split model needs GPUs, but {absence}; {cure}")));
+        }
         let needs_gpu = if options.device.is_some() { Some("device.kind = cuda") } else { gpu_setting };
         if let Some(key) = needs_gpu {
             return Err(DeviceError::Refused(format!("{key} needs a GPU, but {absence}; use --device cpu")));
@@ -150,19 +160,19 @@ impl Backend {
     }
 
     /// Mapped weights count in full, although `MemAvailable` takes them for free memory.
-    pub fn weight_bytes(&self, shape: &Shape, dense: WeightDtype) -> u64 {
+    pub fn weight_bytes(&self, shape: &Shape, dense: WeightDtype, share: Share) -> u64 {
         if self.is_discrete() {
-            packed::bytes_before_embedding(shape, dense)
+            packed::bytes_before_embedding(shape, dense, share)
         } else {
-            packed::bytes(shape, dense)
+            packed::bytes(shape, dense, share)
         }
     }
 
     /// The memory that is needed beside the weights and the KV cache.
-    pub fn working_bytes(&self, shape: &Shape, capacity: Capacity) -> u64 {
+    pub fn working_bytes(&self, shape: &Shape, share: Share, capacity: Capacity) -> u64 {
         let device = match self {
             Self::Cpu { .. } => CpuDevice::working_bytes(shape, capacity.tokens) as u64,
-            Self::Cuda(cuda) => cuda.working_bytes(shape, capacity),
+            Self::Cuda(cuda) => cuda.working_bytes(shape, share, capacity),
         };
         device + if self.is_discrete() { 0 } else { PROCESS_BYTES }
     }
@@ -183,7 +193,7 @@ impl Backend {
         capacity: Capacity,
         options: &Options,
         decisions: &mut Vec<Decision>,
-    ) -> Result<(Box<dyn Inspect>, Setup), DeviceError> {
+    ) -> Result<(Box<dyn ReplaceDense>, Setup), DeviceError> {
         Ok(match self {
             Self::Cpu { path, threads } => {
                 packed.pages.prefault();
@@ -194,10 +204,7 @@ impl Backend {
                 (Box::new(device), Setup::Cpu { path: *path, threads: *threads })
             }
             Self::Cuda(cuda) => {
-                let (mut device, setup) = cuda.open(packed, capacity, options, decisions)?;
-                if let Some(draft) = draft {
-                    device.attach_draft(draft)?;
-                }
+                let (device, setup) = cuda.open(packed, draft, capacity, options, decisions)?;
                 (Box::new(device), setup)
             }
         })

@@ -4,11 +4,12 @@ use std::fmt;
 
 use gptoss_kernels::cpu::CpuPath;
 use gptoss_kernels::cuda::{Config, Gpu};
+use serde::{Deserialize, Serialize};
 
 use crate::options::Placement;
 
 /// Displays as all that sets the speed of decoding, so only like is compared with like.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Setup {
     Cpu {
         path: CpuPath,
@@ -19,6 +20,8 @@ pub enum Setup {
         gpu: Gpu,
         config: Config,
         placement: Placement,
+        /// The GPUs that the model is split over. The other fields are then the first one's.
+        ranks: usize,
     },
 }
 
@@ -49,9 +52,10 @@ impl fmt::Display for Setup {
             Self::Cpu { path, threads } => {
                 write!(out, "kernels.cpu {}, kernels.threads {threads}", path.name())
             }
-            Self::Gpu { gpu, config, placement } => write!(
+            Self::Gpu { gpu, config, placement, ranks } => write!(
                 out,
-                "{}, kernels.experts {}, kernels.deterministic {}, kernels.dependent_launch {}, weights.placement {}",
+                "{}{}, kernels.experts {}, kernels.deterministic {}, kernels.dependent_launch {}, weights.placement {}",
+                if *ranks == 1 { String::new() } else { format!("{ranks} of ") },
                 gpu.name,
                 config.decode.name(),
                 config.deterministic,

@@ -3,6 +3,7 @@
 pub mod adapter;
 mod catalog;
 mod config;
+mod digest;
 mod published;
 mod reading;
 mod shard;
@@ -23,6 +24,7 @@ use reading::Located;
 pub(crate) use reading::Tensor;
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 pub use shard::map;
@@ -36,7 +38,7 @@ const INDEX: &str = "model.safetensors.index.json";
 const WHAT_TO_FETCH: &str =
     "`gptoss pull gpt-oss-20b` or `gptoss pull gpt-oss-120b` fetches the published safetensors";
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 #[error("{}: {problem}", path.display())]
 pub struct CheckpointError {
     pub path: PathBuf,

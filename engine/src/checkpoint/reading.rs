@@ -27,6 +27,11 @@ impl<'a> Tensor<'a> {
         &self.located.spec
     }
 
+    /// Its rows, counted through all the tensors of its role.
+    pub fn rows_in_role(self) -> Range<usize> {
+        self.located.first_row..self.located.first_row + self.spec().rows()
+    }
+
     /// The scales that go with a tensor of MXFP4 blocks.
     pub fn scales(self) -> Option<Self> {
         self.checkpoint.tensors(self.spec().role.scales()?, self.spec().layer).next()

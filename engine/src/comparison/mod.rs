@@ -8,18 +8,20 @@ mod prompts;
 mod replies;
 mod report;
 
-use gptoss_kernels::{DeviceError, KvDtype, WeightDtype};
+use gptoss_kernels::{DeviceError, Inspect, KvDtype, ReplaceDense, Share, WeightDtype};
 use replies::{Replies, Sample};
 pub use report::Comparison;
 
 use crate::backend::Backend;
 use crate::checkpoint::Checkpoint;
 use crate::dense_choice::Choice;
+use crate::group::{self, GroupDevice};
 use crate::harmony::RenderError;
-use crate::options::{CpuPath, GpuOptions, Method, Options, Policy, SpeculationOptions};
+use crate::options::{CpuPath, DeviceKind, GpuOptions, Method, Options, Policy, SpeculationOptions};
 use crate::packed::{self, PackError};
-use crate::plan::{MemoryPlan, PlanError};
-use crate::progress::LoadStage;
+use crate::plan::PlanError;
+use crate::progress::{LoadStage, Progress};
+use crate::source::{Load, LoadError, Local, Purpose, Source};
 use crate::tokenizer::{Sources, Tokenizer, TokenizerError};
 
 #[derive(Debug, thiserror::Error)]
@@ -43,6 +45,16 @@ pub enum ComparisonError {
     NonFinite(WeightDtype),
 }
 
+impl From<LoadError> for ComparisonError {
+    fn from(error: LoadError) -> Self {
+        match error {
+            LoadError::MemoryPlan(error) => Self::MemoryPlan(error),
+            LoadError::Pack(error) => Self::Pack(error),
+            LoadError::Device(error) => Self::Open(error),
+        }
+    }
+}
+
 /// Measures `dtypes`, on the device that `options` choose. It stores no verdict.
 pub fn compare(
     checkpoint: &Checkpoint,
@@ -51,47 +63,73 @@ pub fn compare(
 ) -> Result<Comparison, ComparisonError> {
     let shape = checkpoint.shape();
     let choice = Choice::recall(checkpoint, options);
-    let opened_with = choice.dense;
     let options = options_for_comparing(choice.applied_to(options));
-    let backend = Backend::choose(&options, &mut Vec::new()).map_err(ComparisonError::Open)?;
+    let is_on_gpu = options.parallel.is_split()
+        || matches!(
+            Backend::choose(&options, &mut Vec::new()).map_err(ComparisonError::Open)?,
+            Backend::Cuda(_)
+        );
     let tokenizer = Tokenizer::for_checkpoint(checkpoint.folder(), &Sources::default())?;
-    let sample = Sample::new(&backend, &tokenizer)?;
+    let sample = Sample::new(if is_on_gpu { DeviceKind::Cuda } else { DeviceKind::Cpu }, &tokenizer)?;
     drop(tokenizer);
     if sample.context() > checkpoint.context() {
         return Err(ComparisonError::Context { context: checkpoint.context(), needed: sample.context() });
     }
 
-    let in_turn = || [WeightDtype::Bf16].iter().chain(dtypes).copied();
-    let packed_bytes: u64 = in_turn().map(|dense| packed::bytes_beyond(shape, opened_with, dense)).sum();
-    let (plan, _claim) = MemoryPlan::claimed(&checkpoint.name(), &options, |backend, memory, decisions| {
-        let options = Options {
-            context: Some(sample.context()),
-            cache_tokens: Some(sample.cache_tokens()),
-            policy: Policy { running: sample.replies(), chunk: Some(sample.chunk()), ..Policy::default() },
-            request_memory: Some(sample.bytes(shape) + packed_bytes),
-            ..options.clone()
-        };
-        let plan = MemoryPlan::within(shape, checkpoint.context(), &options, backend, memory, decisions)?;
-        Ok(plan.for_comparing())
-    })?;
-    plan.check()?;
-
-    let packed = packed::open(checkpoint, opened_with, &options.cache_folder, &options.progress)?;
-    let opened = plan.backend.open(&packed, None, plan.capacity, &options, &mut Vec::new());
-    let (mut device, _) = opened.map_err(ComparisonError::Open)?;
-    let pack = |dense| {
-        options.progress.report(LoadStage::Comparing { dense, percent: 0 });
-        packed.with_dense(checkpoint, dense, &options.progress)
+    let in_turn = [WeightDtype::Bf16].iter().chain(dtypes);
+    // A rank of a split model packs less.
+    let packed_bytes: u64 =
+        in_turn.map(|&dense| packed::bytes_beyond(shape, choice.dense, dense, Share::WHOLE)).sum();
+    let options = Options {
+        context: Some(sample.context()),
+        cache_tokens: Some(sample.cache_tokens()),
+        policy: Policy { running: sample.replies(), chunk: Some(sample.chunk()), ..Policy::default() },
+        request_memory: Some(sample.bytes(shape) + packed_bytes),
+        ..options
+    };
+    let load =
+        Load { source: Source::Checkpoint(checkpoint), purpose: Purpose::Comparing, options: &options };
+    let mut holder = match options.parallel.is_split() {
+        true => Holder::Group(group::form(load)?.0),
+        false => Holder::Local(Box::new(load.in_this_process(&choice.decision)?)),
     };
 
-    device.replace_dense(pack(WeightDtype::Bf16)?)?;
-    let replies = Replies::write(&mut *device, shape, sample, &options.progress)?;
+    let device = holder.device_with(WeightDtype::Bf16, checkpoint, &options.progress)?;
+    let replies = Replies::write(device, shape, sample, &options.progress)?;
     let mut comparison = Comparison::default();
     for &dense in dtypes {
-        device.replace_dense(pack(dense)?)?;
-        comparison.add(dense, replies.score(&mut *device, dense)?);
+        comparison
+            .add(dense, replies.score(holder.device_with(dense, checkpoint, &options.progress)?, dense)?);
     }
     Ok(comparison)
+}
+
+/// What holds the experts.
+enum Holder {
+    Local(Box<Local<Box<dyn ReplaceDense>>>),
+    Group(GroupDevice),
+}
+
+impl Holder {
+    /// The device, once its dense weights are in that dtype.
+    fn device_with(
+        &mut self,
+        dense: WeightDtype,
+        checkpoint: &Checkpoint,
+        progress: &Progress,
+    ) -> Result<&mut dyn Inspect, ComparisonError> {
+        progress.report(LoadStage::Comparing { dense, percent: 0 });
+        match self {
+            Self::Local(local) => {
+                local.device.replace_dense(local.packed.with_dense(checkpoint, dense, progress)?)?;
+                Ok(&mut *local.device)
+            }
+            Self::Group(device) => {
+                device.replace_dense(dense)?;
+                Ok(device)
+            }
+        }
+    }
 }
 
 /// Leaves out whatever is not the dense weights' rounding, and whatever would only cost time.

@@ -9,7 +9,7 @@ use gptoss_kernels::{
 };
 
 use super::{ComparisonError, prompts};
-use crate::backend::Backend;
+use crate::options::DeviceKind;
 use crate::packed::PackError;
 use crate::progress::{LoadStage, Progress};
 use crate::tokenizer::Tokenizer;
@@ -32,10 +32,10 @@ pub struct Sample {
 
 impl Sample {
     /// The size is fixed for each kind of device, and not by a time limit, which would let the load decide the verdict.
-    pub fn new(backend: &Backend, tokenizer: &Tokenizer) -> Result<Self> {
-        let (replies, reply_tokens) = match backend {
-            Backend::Cpu { .. } => (8, 48),
-            Backend::Cuda(_) => (prompts::QUESTIONS.len(), 64),
+    pub fn new(device: DeviceKind, tokenizer: &Tokenizer) -> Result<Self> {
+        let (replies, reply_tokens) = match device {
+            DeviceKind::Cpu => (8, 48),
+            DeviceKind::Cuda => (prompts::QUESTIONS.len(), 64),
         };
         let prompts = prompts::rendered(replies, tokenizer)?;
         let in_common =
@@ -253,14 +253,20 @@ mod tests {
         let checkpoint = Checkpoint::open(folder.path()).unwrap();
         let tokenizer = Tokenizer::for_checkpoint(folder.path(), &Sources::default()).unwrap();
         let (path, _) = CpuPath::choose(None).unwrap();
-        let sample = Sample::new(&Backend::Cpu { path, threads: 1 }, &tokenizer).unwrap();
+        let sample = Sample::new(DeviceKind::Cpu, &tokenizer).unwrap();
         assert!(sample.shared_tokens > PAGE_TOKENS);
         let pages = sample.cache_tokens() / PAGE_TOKENS;
         let cache = KvCacheSize { dtype: KvDtype::Bf16, full_pages: pages, window_pages: pages };
         let capacity = Capacity { tokens: sample.context(), spans: 8, context: sample.context(), cache };
         let progress = Progress::default();
-        let packed =
-            packed::open(&checkpoint, WeightDtype::Bf16, &folder.path().join("cache"), &progress).unwrap();
+        let packed = packed::open(
+            &checkpoint,
+            WeightDtype::Bf16,
+            gptoss_kernels::Share::WHOLE,
+            &folder.path().join("cache"),
+            &progress,
+        )
+        .unwrap();
         let mut device = CpuDevice::new(packed.weights, capacity, path, 1).unwrap();
         let replies = Replies::write(&mut device, checkpoint.shape(), sample, &progress).unwrap();
 

@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use gptoss_kernels::number::{BLOCK, to_int8};
 use gptoss_kernels::rows::Mxfp4;
 
-use super::{Conversion, PIECE_WEIGHTS, Piece, Rows, cut, steps};
+use super::{Conversion, PIECE_WEIGHTS, Piece, Rows, steps};
 use crate::checkpoint::{Checkpoint, CheckpointError, Dtype, Role, Tensor};
 use crate::parallel;
 
@@ -135,7 +135,9 @@ fn survival_of_adapted<'a>(
     let mut pieces: Vec<(Tensor, Range<usize>)> = Vec::new();
     for tensor in tensors {
         let spec = tensor.spec();
-        pieces.extend(cut(0..spec.rows(), PIECE_WEIGHTS / spec.columns()).map(|rows| (tensor, rows)));
+        pieces.extend(
+            parallel::pieces(0..spec.rows(), PIECE_WEIGHTS / spec.columns()).map(|rows| (tensor, rows)),
+        );
     }
     Survival::of_all(&pieces, |(tensor, piece), survival| {
         for rows in steps(tensor.spec(), piece.clone()) {

@@ -140,7 +140,7 @@ impl Conversion {
                 role if role.is_of_experts() => spec.rows() / self.shape.experts,
                 _ => PIECE_WEIGHTS / spec.columns(),
             };
-            pieces.extend(cut(0..spec.rows(), rows_in_piece).map(|rows| Piece { tensor, rows }));
+            pieces.extend(parallel::pieces(0..spec.rows(), rows_in_piece).map(|rows| Piece { tensor, rows }));
         }
         pieces
     }
@@ -158,13 +158,9 @@ impl Conversion {
     }
 }
 
-fn cut(rows: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    rows.clone().step_by(size).map(move |first| first..rows.end.min(first + size))
-}
-
 /// Cuts the rows of a piece into those that are converted at once.
 fn steps(spec: &TensorSpec, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    cut(rows, STEP_WEIGHTS / spec.columns())
+    parallel::pieces(rows, STEP_WEIGHTS / spec.columns())
 }
 
 /// The shard that is being written.

@@ -11,18 +11,19 @@ use std::sync::Arc;
 
 pub(crate) use drafts::{Drafts, Guess, ProposerState};
 use gptoss_kernels::{Decision, Subject};
+use serde::{Deserialize, Serialize};
 
 /// The most drafts that one sequence has in a batch.
 pub const MAX_DRAFTS: usize = 7;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Method {
     Off,
     Ngram,
     Eagle3,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SpeculationOptions {
     /// `None` uses every proposer that there is.
     pub method: Option<Method>,
@@ -50,7 +51,7 @@ impl Proposers {
 }
 
 /// What the main loop has to know about a draft model.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct DraftModelInfo {
     /// One of its aux hidden states comes after the target model's last layer, which must then compute every row.
     pub reads_last_layer: bool,

@@ -28,6 +28,7 @@ use crate::backend::Setup;
 use crate::budget::Budget;
 use crate::constraint::Requester;
 use crate::disk_cache::{DiskCache, Fingerprint, ModelPages};
+use crate::group::GroupHealth;
 use crate::options::Policy;
 use crate::record::Record;
 use crate::request::{Event, Refusal, Request, Sink, SinkState};
@@ -62,6 +63,7 @@ struct Handle {
     known_answers: Option<Record>,
     fingerprint: Option<Fingerprint>,
     footprint: Footprint,
+    group: Option<GroupHealth>,
 }
 
 impl Engine {
@@ -88,6 +90,7 @@ impl Engine {
         let setup = model.setup.take();
         let known_answers = model.known_answers.take();
         let claim = model.claim.take();
+        let group = model.group.take();
         let shape = model.shape.clone();
         let footprint = model.footprint;
         let fingerprint = model.fingerprint;
@@ -108,6 +111,7 @@ impl Engine {
             known_answers,
             fingerprint,
             footprint,
+            group,
         })))
     }
 
@@ -224,6 +228,11 @@ impl Engine {
     pub fn stats(&self) -> Stats {
         let stats = self.0.status.lock().stats;
         Stats { request_bytes: self.budget().used(), ..stats }
+    }
+
+    /// Set for a model that is split over several GPUs.
+    pub fn group(&self) -> Option<&GroupHealth> {
+        self.0.group.as_ref()
     }
 
     pub fn has_failed(&self) -> bool {

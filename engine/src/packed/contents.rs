@@ -6,7 +6,7 @@ use std::ops::Range;
 use gptoss_kernels::layout::balance::column_scales;
 use gptoss_kernels::number::bf16_values;
 use gptoss_kernels::{
-    Bytes, GQA_GROUP, Layer, Linear, LmHead, Matrix, MatrixLayout, Shape, WeightDtype, Weights,
+    Bytes, GQA_GROUP, Layer, Linear, LmHead, Matrix, MatrixLayout, Shape, Share, WeightDtype, Weights,
 };
 
 use super::convert::WINDOW_BYTES;
@@ -14,6 +14,8 @@ use crate::checkpoint::Role;
 
 /// Sections start on a boundary that suits any load or copy of any device.
 const ALIGNMENT: usize = 256;
+/// What the name of every file of experts starts with.
+pub const EXPERTS: &str = "experts";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
@@ -41,20 +43,22 @@ impl Section {
 #[derive(Clone, Debug)]
 pub struct Contents {
     pub file_name: String,
+    pub share: Share,
     pub sections: Vec<Section>,
 }
 
 impl Contents {
     /// The experts have a file of their own, so that a change of `model.dense` does not write them again.
-    pub fn of(shape: &Shape, dense: WeightDtype) -> [Self; 2] {
+    pub fn of(model: &Shape, dense: WeightDtype, share: Share) -> [Self; 2] {
         use Layout::{Exponents, Plain};
         let tiled = |dtype, rows, columns| Layout::Tiled(MatrixLayout::uniform(dtype, rows, columns));
+        let shape = &share.shape(model);
         let hidden = shape.hidden;
         let experts = shape.experts;
-        let inner = shape.intermediate;
-        let mut expert_file = Self { file_name: "experts".into(), sections: Vec::new() };
-        let mut dense_file = Self { file_name: format!("dense-{}", dense.name()), sections: Vec::new() };
+        let mut expert_file = Self::empty(EXPERTS, share);
+        let mut dense_file = Self::empty(&format!("dense-{}", dense.name()), share);
         for layer in 0..shape.layers.len() {
+            let inner = share.expert_columns(model, layer).len();
             expert_file.extend(
                 layer,
                 [
@@ -88,10 +92,17 @@ impl Contents {
             [
                 (Role::FinalNorm, Plain(hidden)),
                 (Role::FinalNorm, Exponents(hidden)),
-                (Role::Embedding, Plain(shape.vocab_size * hidden)),
+                (Role::Embedding, Plain(model.vocab_size * hidden)),
             ],
         );
         [expert_file, dense_file]
+    }
+
+    fn empty(name: &str, share: Share) -> Self {
+        let Share { rank, ranks } = share;
+        let file_name =
+            if share == Share::WHOLE { name.to_owned() } else { format!("{name}-rank-{rank}-of-{ranks}") };
+        Self { file_name, share, sections: Vec::new() }
     }
 
     pub(super) fn extend(&mut self, layer: usize, sections: impl IntoIterator<Item = (Role, Layout)>) {

@@ -8,14 +8,16 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use gptoss_kernels::WeightDtype;
 use gptoss_kernels::layout::balance::{column_scales, scale_columns};
 use gptoss_kernels::layout::{self, Published, ROW_MULTIPLE};
+use gptoss_kernels::number::BLOCK;
 use gptoss_kernels::rows::{are_finite, narrow};
 use gptoss_kernels::two_stage::MeanRow;
+use gptoss_kernels::{Share, WeightDtype};
 
 use super::balance::{Exponents, norm_before};
-use super::contents::{Contents, Layout};
+use super::contents::{Contents, Layout, Section};
+use super::cut;
 use crate::checkpoint::{Checkpoint, CheckpointError, Tensor};
 use crate::parallel;
 use crate::progress::{LoadStage, Progress};
@@ -34,15 +36,16 @@ pub enum ConvertError {
 
 struct Tiling {
     dtype: WeightDtype,
-    /// Those of the tensor that have this dtype.
-    rows: Range<usize>,
+    /// Those of the tensor that the file takes.
+    columns: Range<usize>,
     /// What each column is multiplied by before it is rounded. `None` if no column changes.
     column_scales: Option<Vec<f32>>,
 }
 
-/// One tensor, or its rows of one dtype, and its place in the file.
+/// Consecutive rows of one tensor that have one dtype, and their place in the file.
 struct Source<'a> {
     tensor: Tensor<'a>,
+    rows: Range<usize>,
     /// `None` for values that stay in their order, in BF16.
     tiling: Option<Tiling>,
     place: Range<usize>,
@@ -50,7 +53,7 @@ struct Source<'a> {
 
 /// Cuts `rows` into the strips in which a matrix is packed.
 pub fn strips_of(rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    rows.clone().step_by(ROW_MULTIPLE).map(move |first| first..rows.end.min(first + ROW_MULTIPLE))
+    parallel::pieces(rows, ROW_MULTIPLE)
 }
 
 /// Returns the digest of each window.
@@ -120,28 +123,55 @@ fn sources<'a>(checkpoint: &'a Checkpoint, contents: &Contents, exponents: &Expo
             .map(|norm| &exponents[&(norm, section.layer)])
             .filter(|exponents| exponents.iter().any(|&exponent| exponent > 0))
             .map(|exponents| column_scales(exponents));
+        let columns = cut::columns(contents.share, checkpoint.shape(), section.role, section.layer);
         let mut start = section.range.start;
-        let mut first_row = 0;
-        for tensor in checkpoint.tensors(section.role, section.layer) {
-            let mut add = |tiling, bytes| {
-                sources.push(Source { tensor, tiling, place: start..start + bytes });
+        let mut placed_rows = 0;
+        for (tensor, rows) in pieces(checkpoint, contents.share, section) {
+            let mut add = |rows, tiling, bytes| {
+                sources.push(Source { tensor, rows, tiling, place: start..start + bytes });
                 start += bytes;
             };
             let Layout::Tiled(matrix) = section.layout else {
-                add(None, 2 * tensor.spec().rows() * tensor.spec().columns());
+                add(rows.clone(), None, 2 * rows.len() * tensor.spec().columns());
                 continue;
             };
-            let end_row = first_row + tensor.spec().rows();
+            let in_matrix = placed_rows..placed_rows + rows.len();
             for part in matrix.parts() {
-                let in_tensor = |row: usize| row.clamp(first_row, end_row) - first_row;
-                let rows = in_tensor(part.rows.start)..in_tensor(part.rows.end);
-                let bytes = part.dtype.matrix_bytes(rows.len(), matrix.columns);
-                add(Some(Tiling { dtype: part.dtype, rows, column_scales: column_scales.clone() }), bytes);
+                let of_part = within(&part.rows, &in_matrix);
+                let tiling = Tiling {
+                    dtype: part.dtype,
+                    columns: columns.clone(),
+                    column_scales: column_scales.clone(),
+                };
+                let bytes = part.dtype.matrix_bytes(of_part.len(), matrix.columns);
+                add(rows.start + of_part.start..rows.start + of_part.end, Some(tiling), bytes);
             }
-            first_row = end_row;
+            placed_rows = in_matrix.end;
         }
     }
     sources
+}
+
+/// The tensors that `share` takes a section from, each with its rows, in the section's order.
+fn pieces<'a>(
+    checkpoint: &'a Checkpoint,
+    share: Share,
+    section: &Section,
+) -> Vec<(Tensor<'a>, Range<usize>)> {
+    let mut pieces = Vec::new();
+    for run in cut::rows(share, checkpoint.shape(), section.role, section.layer) {
+        let of_run = |tensor: Tensor<'a>| (tensor, within(&run, &tensor.rows_in_role()));
+        pieces.extend(
+            checkpoint.tensors(section.role, section.layer).map(of_run).filter(|(_, rows)| !rows.is_empty()),
+        );
+    }
+    pieces
+}
+
+/// The part of `range` that lies in `outer`, counted from the start of `outer`.
+fn within(range: &Range<usize>, outer: &Range<usize>) -> Range<usize> {
+    let from_start = |row: usize| row.clamp(outer.start, outer.end) - outer.start;
+    from_start(range.start)..from_start(range.end)
 }
 
 impl Source<'_> {
@@ -157,7 +187,8 @@ impl Source<'_> {
     /// Gives the `wanted` bytes of the tensor in BF16.
     fn copy(&self, wanted: Range<usize>, part: &mut [u8]) -> Result<(), CheckpointError> {
         let row_bytes = 2 * self.tensor.spec().columns();
-        let rows = wanted.start / row_bytes..wanted.end.div_ceil(row_bytes);
+        let rows =
+            self.rows.start + wanted.start / row_bytes..self.rows.start + wanted.end.div_ceil(row_bytes);
         let bytes = narrow(&self.tensor.read(rows.clone())?);
         part.copy_from_slice(&bytes[wanted.start % row_bytes..][..wanted.len()]);
         self.tensor.release(rows);
@@ -174,9 +205,9 @@ impl Source<'_> {
 
     /// Gives the `wanted` bytes of the tiled matrix, by packing each strip of 64 rows that they touch.
     fn pack(&self, tiling: &Tiling, wanted: Range<usize>, part: &mut [u8]) -> Result<(), CheckpointError> {
-        let strip_bytes = tiling.dtype.matrix_bytes(ROW_MULTIPLE, self.tensor.spec().columns());
+        let strip_bytes = tiling.dtype.matrix_bytes(ROW_MULTIPLE, tiling.columns.len());
         let strips = wanted.start / strip_bytes..wanted.end.div_ceil(strip_bytes);
-        let row_of = |strip: usize| tiling.rows.end.min(tiling.rows.start + strip * ROW_MULTIPLE);
+        let row_of = |strip: usize| self.rows.end.min(self.rows.start + strip * ROW_MULTIPLE);
         let rows = row_of(strips.start)..row_of(strips.end);
         // Int2 is the coarse LM head.
         let mean_row = if tiling.dtype == WeightDtype::Int2 { Some(self.mean_row()?) } else { None };
@@ -202,28 +233,33 @@ impl Source<'_> {
         tiles: &mut [u8],
     ) -> Result<(), CheckpointError> {
         let unchanged_scales = self.tensor.scales().filter(|_| !self.tensor.is_adapted());
-        let mut values;
-        let published = if let Some(scales) = unchanged_scales {
-            Published::Mxfp4 {
-                blocks: self.tensor.stored(rows.clone())?,
-                scales: scales.stored(rows.clone())?,
-            }
+        let width = self.tensor.spec().columns();
+        let columns = &tiling.columns;
+        let outcome = if let Some(scales) = unchanged_scales {
+            let blocks = &cut::keep_columns(self.tensor.stored(rows.clone())?, 2, width, columns);
+            let scales = &cut::keep_columns(scales.stored(rows.clone())?, BLOCK, width, columns);
+            layout::pack(
+                Published::Mxfp4 { blocks, scales },
+                0..rows.len(),
+                columns.len(),
+                tiling.dtype,
+                tiles,
+            )
         } else {
-            values = self.tensor.read(rows.clone())?;
+            let mut values = self.tensor.read(rows.clone())?;
             if let Some(mean_row) = mean_row {
                 mean_row.subtract_from(&mut values);
             }
             if let Some(scales) = &tiling.column_scales {
                 scale_columns(&mut values, scales);
             }
-            Published::F32(&values)
+            let values = cut::keep_columns(&values, 1, width, columns);
+            layout::pack(Published::F32(&values), 0..rows.len(), columns.len(), tiling.dtype, tiles)
         };
-        layout::pack(published, 0..rows.len(), self.tensor.spec().columns(), tiling.dtype, tiles).map_err(
-            |bad| {
-                // Of MXFP4, only a scale can be NaN.
-                let tensor = unchanged_scales.unwrap_or(self.tensor);
-                tensor.error(&format!("in row {} {DAMAGED}", rows.start + bad.row))
-            },
-        )
+        outcome.map_err(|bad| {
+            // Of MXFP4, only a scale can be NaN.
+            let tensor = unchanged_scales.unwrap_or(self.tensor);
+            tensor.error(&format!("in row {} {DAMAGED}", rows.start + bad.row))
+        })
     }
 }

@@ -2,11 +2,13 @@
 //!
 //! A file is its sections, then a trailer that names the format, the state of the checkpoint and the file's own
 //! date, and ends with the digests of the sections. It gets its name only when it is whole and on disk, and is written
-//! again whenever the trailer does not match.
+//! again whenever the trailer does not match. Each rank of a split model has files of its own, with only its share.
 
+mod audit;
 mod balance;
 mod contents;
 mod convert;
+mod cut;
 mod other_dense;
 mod pages;
 mod seal;
@@ -18,10 +20,11 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+pub use audit::{Audit, Auditor};
 pub(crate) use contents::{Contents, Layout, Section, view};
 use convert::{ConvertError, convert};
 use gptoss_kernels::layout::balance::column_scales;
-use gptoss_kernels::{Bytes, Shape, WeightDtype, Weights};
+use gptoss_kernels::{Bytes, Shape, Share, WeightDtype, Weights};
 pub use other_dense::bytes_beyond;
 pub use pages::Pages;
 pub use seal::{Damage, Seal};
@@ -57,20 +60,20 @@ pub fn estimate(checkpoint_bytes: u64) -> u64 {
     checkpoint_bytes
 }
 
-pub fn bytes(shape: &Shape, dense: WeightDtype) -> u64 {
-    Contents::of(shape, dense).iter().map(|contents| contents.bytes() as u64).sum()
+pub fn bytes(shape: &Shape, dense: WeightDtype, share: Share) -> u64 {
+    Contents::of(shape, dense, share).iter().map(|contents| contents.bytes() as u64).sum()
 }
 
 /// Those of `bytes` that `checkpoint` does not share with a base.
 pub fn own_bytes(checkpoint: &Checkpoint, dense: WeightDtype) -> u64 {
-    let [experts, others] = Contents::of(checkpoint.shape(), dense);
+    let [experts, others] = Contents::of(checkpoint.shape(), dense, Share::WHOLE);
     let has_own_experts = checkpoint.origin_of_experts().folder == checkpoint.folder();
     (others.bytes() + if has_own_experts { experts.bytes() } else { 0 }) as u64
 }
 
 /// Those of `bytes` that are read at every step: all but the embedding, in which the host looks rows up.
-pub fn bytes_before_embedding(shape: &Shape, dense: WeightDtype) -> u64 {
-    Contents::of(shape, dense).iter().map(|contents| contents.bytes_before_embedding() as u64).sum()
+pub fn bytes_before_embedding(shape: &Shape, dense: WeightDtype, share: Share) -> u64 {
+    Contents::of(shape, dense, share).iter().map(|contents| contents.bytes_before_embedding() as u64).sum()
 }
 
 /// Where everything derived from the checkpoint in `checkpoint_folder`, a canonical path, is kept.
@@ -81,10 +84,13 @@ pub fn folder(cache_folder: &Path, checkpoint_folder: &Path) -> PathBuf {
     cache_folder.join("packed").join(format!("{name}-{}", &digest[..16]))
 }
 
-/// The file of the experts. An adapter that leaves them alone has its base's.
-pub fn experts_path(cache_folder: &Path, checkpoint: &Checkpoint) -> PathBuf {
-    let [experts, _] = files_of(checkpoint, WeightDtype::Int8, cache_folder);
-    experts.path()
+/// The files of the experts that have been packed, whole or in shares. An adapter that leaves them alone has its base's.
+pub fn files_of_experts(cache_folder: &Path, checkpoint: &Checkpoint) -> Vec<PathBuf> {
+    let entries =
+        fs::read_dir(folder(cache_folder, checkpoint.origin_of_experts().folder)).into_iter().flatten();
+    let is_of_experts =
+        |entry: &fs::DirEntry| entry.file_name().as_bytes().starts_with(contents::EXPERTS.as_bytes());
+    entries.flatten().filter(is_of_experts).map(|entry| entry.path()).collect()
 }
 
 /// The weights, and the files that they are views of.
@@ -92,13 +98,14 @@ pub struct Packed {
     pub weights: Weights,
     pub pages: Pages,
     pub seals: Vec<Seal>,
+    share: Share,
     sections: Vec<(Section, Bytes)>,
 }
 
 impl Packed {
     /// For weights that are in no file, and whose columns are not scaled.
-    pub(crate) fn in_memory(weights: Weights) -> Self {
-        Self { weights, pages: Pages::default(), seals: Vec::new(), sections: Vec::new() }
+    pub(crate) fn in_memory(weights: Weights, share: Share) -> Self {
+        Self { weights, pages: Pages::default(), seals: Vec::new(), share, sections: Vec::new() }
     }
 
     pub fn dense(&self) -> WeightDtype {
@@ -115,8 +122,8 @@ impl Packed {
 }
 
 /// Frees the disk space of the dense weights in one dtype. Whoever has them mapped keeps them.
-pub(crate) fn remove_dense(checkpoint: &Checkpoint, dense: WeightDtype, cache_folder: &Path) {
-    let [_, contents] = Contents::of(checkpoint.shape(), dense);
+pub(crate) fn remove_dense(checkpoint: &Checkpoint, dense: WeightDtype, share: Share, cache_folder: &Path) {
+    let [_, contents] = Contents::of(checkpoint.shape(), dense, share);
     let path = folder(cache_folder, checkpoint.folder()).join(contents.file_name);
     if let Err(error) = fs::remove_file(&path) {
         tracing::warn!("cannot remove {path:?}, which is no longer used: {error}");
@@ -140,10 +147,11 @@ fn pack_error(
 pub fn open(
     checkpoint: &Checkpoint,
     dense: WeightDtype,
+    share: Share,
     cache_folder: &Path,
     progress: &Progress,
 ) -> Result<Packed, PackError> {
-    let files = files_of(checkpoint, dense, cache_folder);
+    let files = files_of(checkpoint, dense, share, cache_folder);
     if files.iter().any(|file| file.current().is_none()) {
         pack(checkpoint, &files, progress)?;
     }
@@ -164,17 +172,18 @@ pub fn open(
             mapped.push((section.clone(), bytes.slice(section.range.clone())));
         }
     }
-    Ok(Packed { weights: view(checkpoint.shape(), mapped.clone()), pages, seals, sections: mapped })
+    let weights = view(&share.shape(checkpoint.shape()), mapped.clone());
+    Ok(Packed { weights, pages, seals, share, sections: mapped })
 }
 
 /// The seals of those files that [`open`] would use as they are.
-pub fn current(checkpoint: &Checkpoint, dense: WeightDtype, cache_folder: &Path) -> Vec<Seal> {
-    files_of(checkpoint, dense, cache_folder).iter().filter_map(PackedFile::current).collect()
+pub fn current(checkpoint: &Checkpoint, dense: WeightDtype, share: Share, cache_folder: &Path) -> Vec<Seal> {
+    files_of(checkpoint, dense, share, cache_folder).iter().filter_map(PackedFile::current).collect()
 }
 
 /// The bytes that [`open`] would have to write.
-pub fn bytes_to_pack(checkpoint: &Checkpoint, dense: WeightDtype, cache_folder: &Path) -> u64 {
-    let files = files_of(checkpoint, dense, cache_folder);
+pub fn bytes_to_pack(checkpoint: &Checkpoint, dense: WeightDtype, share: Share, cache_folder: &Path) -> u64 {
+    let files = files_of(checkpoint, dense, share, cache_folder);
     files.iter().filter(|file| file.current().is_none()).map(|file| file.contents.bytes() as u64).sum()
 }
 
@@ -208,13 +217,18 @@ struct PackedFile {
     fingerprint: [u8; 32],
 }
 
-fn files_of(checkpoint: &Checkpoint, dense: WeightDtype, cache_folder: &Path) -> [PackedFile; 2] {
+fn files_of(
+    checkpoint: &Checkpoint,
+    dense: WeightDtype,
+    share: Share,
+    cache_folder: &Path,
+) -> [PackedFile; 2] {
     let file = |contents, origin: Origin| PackedFile {
         contents,
         folder: folder(cache_folder, origin.folder),
         fingerprint: origin.fingerprint,
     };
-    let [experts, others] = Contents::of(checkpoint.shape(), dense);
+    let [experts, others] = Contents::of(checkpoint.shape(), dense, share);
     [file(experts, checkpoint.origin_of_experts()), file(others, checkpoint.origin())]
 }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 
-use gptoss_kernels::{Bytes, Shape, WeightDtype, Weights};
+use gptoss_kernels::{Bytes, Shape, Share, WeightDtype, Weights};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::balance::Exponents;
@@ -14,11 +14,11 @@ use crate::checkpoint::{self, Checkpoint};
 use crate::progress::Progress;
 
 /// The sections of `dense` that `base` has too, and the contents of a file with the others.
-fn split(shape: &Shape, base: WeightDtype, dense: WeightDtype) -> (Vec<Section>, Contents) {
-    let [experts, base_dense] = Contents::of(shape, base);
-    let [_, wanted] = Contents::of(shape, dense);
+fn split(shape: &Shape, base: WeightDtype, dense: WeightDtype, share: Share) -> (Vec<Section>, Contents) {
+    let [experts, base_dense] = Contents::of(shape, base, share);
+    let [_, wanted] = Contents::of(shape, dense, share);
     let mut shared = experts.sections;
-    let mut others = Contents { file_name: wanted.file_name, sections: Vec::new() };
+    let mut others = Contents { file_name: wanted.file_name, share, sections: Vec::new() };
     for section in wanted.sections {
         if base_dense.sections.iter().any(|other| other.holds_the_same(&section)) {
             shared.push(section);
@@ -30,8 +30,8 @@ fn split(shape: &Shape, base: WeightDtype, dense: WeightDtype) -> (Vec<Section>,
 }
 
 /// The memory that [`Packed::with_dense`] takes beside files of `base`.
-pub fn bytes_beyond(shape: &Shape, base: WeightDtype, dense: WeightDtype) -> u64 {
-    split(shape, base, dense).1.bytes() as u64
+pub fn bytes_beyond(shape: &Shape, base: WeightDtype, dense: WeightDtype, share: Share) -> u64 {
+    split(shape, base, dense, share).1.bytes() as u64
 }
 
 impl Packed {
@@ -43,7 +43,7 @@ impl Packed {
         progress: &Progress,
     ) -> Result<Weights, PackError> {
         let shape = checkpoint.shape();
-        let (shared, others) = split(shape, self.dense(), dense);
+        let (shared, others) = split(shape, self.dense(), dense, self.share);
         let own_bytes = |section: &Section| {
             let found = self.sections.iter().find(|(own, _)| own.holds_the_same(section));
             found.expect("a shared section").1.clone()
@@ -56,7 +56,7 @@ impl Packed {
                 others.sections.into_iter().map(|section| (section.clone(), bytes.slice(section.range))),
             );
         }
-        Ok(view(shape, sections))
+        Ok(view(&self.weights.shape, sections))
     }
 
     fn pack_in_memory(

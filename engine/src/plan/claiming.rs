@@ -9,6 +9,20 @@ use crate::options::{Options, Placement};
 use crate::packed;
 
 impl MemoryPlan {
+    /// Makes a plan with `plan_within`, for when another model will have given back `freed` bytes.
+    pub(crate) fn unclaimed(
+        options: &Options,
+        freed: u64,
+        plan_within: impl Fn(Backend, Memory, Vec<Decision>) -> Result<Self, PlanError>,
+    ) -> Result<Self, PlanError> {
+        let mut decisions = Vec::new();
+        let backend = Backend::choose(options, &mut decisions)?;
+        let others = OtherClaims::of(backend.pool());
+        let mut memory = backend.memory(others.unseen())?;
+        memory.available += freed;
+        Ok(plan_within(backend, memory, decisions)?.beside(&others))
+    }
+
     /// Makes a plan with `plan_within`, and claims its memory for `model` if it fits.
     ///
     /// The claim is `None` for a plan that does not fit, and on a system that refuses its socket.
@@ -42,7 +56,7 @@ impl MemoryPlan {
     }
 
     /// Keeps the claims that the plan has allowed for, to name them.
-    pub(super) fn beside(self, others: &OtherClaims) -> Self {
+    fn beside(self, others: &OtherClaims) -> Self {
         Self { others: others.iter().cloned().collect(), ..self }
     }
 
@@ -63,9 +77,9 @@ impl MemoryPlan {
             return self.total_bytes();
         }
         let weights = match placement {
-            Placement::Copied => packed::bytes_before_embedding(&self.shape, self.dense),
+            Placement::Copied => packed::bytes_before_embedding(&self.shape, self.dense, self.share),
             Placement::Mapped => 0,
         };
-        weights + self.cache_bytes() + cuda.working_bytes(&self.shape, self.capacity)
+        weights + self.cache_bytes() + cuda.working_bytes(&self.shape, self.share, self.capacity)
     }
 }

@@ -1,6 +1,8 @@
 //! Plans all memory before any is allocated.
 
 mod claiming;
+mod sharing;
+mod summary;
 #[cfg(test)]
 mod tests;
 
@@ -8,13 +10,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use gptoss_kernels::{
-    Attention, Capacity, Decision, DeviceError, KvCacheSize, KvDtype, PAGE_TOKENS, Shape, Subject,
+    Attention, Capacity, Decision, DeviceError, KvCacheSize, KvDtype, PAGE_TOKENS, Shape, Share, Subject,
     WeightDtype,
 };
 
+pub use summary::PlanSummary;
+
 use crate::backend::{Backend, Chunks, Memory};
 use crate::checkpoint::{Checkpoint, CheckpointError};
-use crate::claims::{OtherClaim, OtherClaims};
+use crate::claims::OtherClaim;
 use crate::dense_choice::{Choice, WITHOUT_VERDICT};
 use crate::draft_sources::eagle::DraftModel;
 use crate::options::Options;
@@ -49,7 +53,9 @@ pub struct MemoryPlan {
     pub(crate) chunks: Chunks,
     pub(crate) draft_model: Option<Arc<DraftModel>>,
     pub(crate) dense: WeightDtype,
+    /// The shape of the whole model, of which this plan is for `share`.
     shape: Shape,
+    share: Share,
     running: usize,
     weights: u64,
     /// The size of the [`crate::budget::Budget`] of requests.
@@ -71,21 +77,12 @@ impl MemoryPlan {
     /// For when another model will have given back `freed` bytes. Some of those may count as available already,
     /// so this errs towards fitting.
     pub fn replacing(checkpoint: &Checkpoint, options: &Options, freed: u64) -> Result<Self, PlanError> {
-        let mut decisions = Vec::new();
-        let backend = Backend::choose(options, &mut decisions)?;
-        let others = OtherClaims::of(backend.pool());
-        let mut memory = backend.memory(others.unseen())?;
-        memory.available += freed;
         let choice = Choice::recall(checkpoint, options);
-        let plan = Self::within(
-            checkpoint.shape(),
-            checkpoint.context(),
-            &choice.applied_to(options),
-            backend,
-            memory,
-            decisions,
-        )?;
-        Ok(plan.with_decision(choice.decision).beside(&others))
+        let options = &choice.applied_to(options);
+        let plan = Self::unclaimed(options, freed, |backend, memory, decisions| {
+            Self::within(checkpoint.shape(), checkpoint.context(), options, backend, memory, decisions)
+        })?;
+        Ok(plan.with_decision(choice.decision))
     }
 
     pub(crate) fn with_decision(mut self, decision: Decision) -> Self {
@@ -98,7 +95,7 @@ impl MemoryPlan {
     pub(crate) fn for_comparing(mut self) -> Self {
         self.capacity.cache.window_pages = self.capacity.cache.full_pages;
         if matches!(self.backend, Backend::Cuda(_)) {
-            let [_, dense] = packed::Contents::of(&self.shape, WeightDtype::Bf16);
+            let [_, dense] = packed::Contents::of(&self.shape, WeightDtype::Bf16, self.share);
             self.weights += dense.bytes_before_embedding() as u64;
         }
         self
@@ -113,6 +110,7 @@ impl MemoryPlan {
         memory: Memory,
         mut decisions: Vec<Decision>,
     ) -> Result<Self, PlanError> {
+        sharing::check_ranks(shape, options.share.ranks)?;
         let (context, reason) = choose_context(model_context, options)?;
         decisions.push(Decision::new(Subject::Context, context, reason));
         let chunks = backend.default_chunks();
@@ -130,7 +128,7 @@ impl MemoryPlan {
         let dense = options.dense.unwrap_or(WITHOUT_VERDICT);
         let mut plan = Self {
             dense,
-            weights: backend.weight_bytes(shape, dense)
+            weights: backend.weight_bytes(shape, dense, options.share)
                 + draft_model.as_ref().map_or(0, |draft| draft.bytes(dense)),
             requests: options.request_memory.unwrap_or(DEFAULT_REQUEST_BYTES),
             draft_model: draft_model.map(Arc::new),
@@ -138,6 +136,7 @@ impl MemoryPlan {
             capacity: Capacity { tokens, spans: options.policy.running, context, cache },
             chunks,
             shape: shape.clone(),
+            share: options.share,
             running: options.policy.running,
             available: memory.available,
             others: Vec::new(),
@@ -198,11 +197,11 @@ impl MemoryPlan {
             .draft_model
             .as_ref()
             .map_or(0, |draft| self.backend.draft_working_bytes(&draft.shape(), capacity));
-        self.backend.working_bytes(&self.shape, capacity) + draft
+        self.backend.working_bytes(&self.shape, self.share, capacity) + draft
     }
 
     fn cache_bytes_with(&self, cache: KvCacheSize) -> u64 {
-        (cache.bytes(&self.shape)
+        (cache.bytes(&self.share.shape(&self.shape))
             + self.draft_model.as_ref().map_or(0, |draft| draft.shape().cache_bytes(cache))) as u64
     }
 
@@ -260,11 +259,16 @@ impl MemoryPlan {
 
     /// Refuses a plan that does not fit, and names the settings that would make it.
     pub fn check(&self) -> Result<(), PlanError> {
+        self.summary().check()
+    }
+
+    /// `None` if the plan fits.
+    fn cure(&self) -> Option<String> {
         let total = self.total_bytes();
         if total <= self.budget() {
-            return Ok(());
+            return None;
         }
-        let mut cures = Vec::new();
+        let mut cures = Vec::from_iter(self.cure_in_more_gpus());
         match self.max_pages(self.capacity.cache.full_pages) * PAGE_TOKENS {
             0 => cures.push("serve a smaller model".to_owned()),
             tokens if tokens >= self.capacity.context => cures.push(format!("set cache.tokens = {tokens}")),
@@ -282,10 +286,7 @@ impl MemoryPlan {
             cures.push(format!("free {}", Size(total + self.reserve - self.available)));
         }
         cures.extend(self.cure_in_another_process(total));
-        Err(PlanError::DoesNotFit {
-            sums: self.to_string(),
-            cure: format!("To make it fit, {}.", cures.join(", or ")),
-        })
+        Some(format!("To make it fit, {}.", cures.join(", or ")))
     }
 }
 

@@ -3,12 +3,12 @@
 //! Only the first rows of each large matrix are random. The rest repeats them, which costs a copy and not a
 //! conversion, and which no kernel can tell.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::thread;
 
 use gptoss_kernels::layout::{self, Published};
 use gptoss_kernels::number::BLOCK;
-use gptoss_kernels::{Bytes, DeviceError, MatrixLayout, Shape, WeightDtype, Weights};
+use gptoss_kernels::{Bytes, DeviceError, MatrixLayout, Shape, Share, WeightDtype, Weights};
 use memmap2::{Advice, MmapMut};
 
 use super::values::fill;
@@ -30,35 +30,42 @@ fn is_large(role: Role) -> bool {
     matches!(role, Role::Qkv | Role::Output | Role::GateUpBlocks | Role::DownBlocks)
 }
 
-fn sections(shape: &Shape, dense: WeightDtype) -> impl Iterator<Item = Section> {
-    Contents::of(shape, dense).into_iter().flat_map(|contents| contents.sections)
+/// A large matrix repeats the first of its role and size. A rank's experts have two sizes.
+fn template_key(section: &Section) -> (Role, usize) {
+    (section.role, section.range.len())
+}
+
+fn sections(shape: &Shape, dense: WeightDtype, share: Share) -> impl Iterator<Item = Section> {
+    Contents::of(shape, dense, share).into_iter().flat_map(|contents| contents.sections)
 }
 
 /// The memory that `Layers::Shared` takes beside the GPU's copy. The embedding is never copied, so it does not count.
-pub fn template_bytes(shape: &Shape, dense: WeightDtype) -> u64 {
-    let is_made = |section: &Section| section.layer == 0 || !is_large(section.role);
-    let made = sections(shape, dense).filter(|section| is_made(section) && section.role != Role::Embedding);
+pub fn template_bytes(shape: &Shape, dense: WeightDtype, share: Share) -> u64 {
+    let mut templates = HashSet::new();
+    let mut is_made = |section: &Section| !is_large(section.role) || templates.insert(template_key(section));
+    let made =
+        sections(shape, dense, share).filter(|section| is_made(section) && section.role != Role::Embedding);
     made.map(|section| section.range.len() as u64).sum()
 }
 
-pub fn make(shape: &Shape, dense: WeightDtype, layers: Layers) -> Result<Weights, DeviceError> {
-    let mut of_first_layer: HashMap<Role, Bytes> = HashMap::new();
+pub fn make(shape: &Shape, dense: WeightDtype, share: Share, layers: Layers) -> Result<Weights, DeviceError> {
+    let mut templates: HashMap<_, Bytes> = HashMap::new();
     let mut made = Vec::new();
-    for (stream, section) in (0..).zip(sections(shape, dense)) {
-        let bytes = match (of_first_layer.get(&section.role), layers) {
+    for (stream, section) in (0..).zip(sections(shape, dense, share)) {
+        let bytes = match (templates.get(&template_key(&section)), layers) {
             (Some(first), Layers::Shared) => first.clone(),
             (Some(first), Layers::Distinct) => repeated(first, section.range.len())?,
-            (None, _) => repeated(&first_rows(shape, &section, stream), section.range.len())?,
+            (None, _) => repeated(&first_rows(shape, share, &section, stream), section.range.len())?,
         };
-        if is_large(section.role) && section.layer == 0 {
-            of_first_layer.insert(section.role, bytes.clone());
+        if is_large(section.role) {
+            templates.entry(template_key(&section)).or_insert_with(|| bytes.clone());
         }
         made.push((section, bytes));
     }
-    Ok(packed::view(shape, made))
+    Ok(packed::view(&share.shape(shape), made))
 }
 
-fn first_rows(shape: &Shape, section: &Section, stream: u64) -> Vec<u8> {
+fn first_rows(shape: &Shape, share: Share, section: &Section, stream: u64) -> Vec<u8> {
     // The coarse LM head is a section of its own, and must be of the same values.
     let stream = if section.role == Role::LmHead { u64::MAX / 2 } else { stream };
     let random = |role, length| {
@@ -67,6 +74,9 @@ fn first_rows(shape: &Shape, section: &Section, stream: u64) -> Vec<u8> {
         bytes
     };
     let matrix = match section.layout {
+        Layout::Tiled(matrix) if section.role == Role::LmHead => {
+            MatrixLayout { rows: shape.vocab_size.min(PERIOD_ROWS), ..matrix }
+        }
         Layout::Tiled(matrix) => MatrixLayout { rows: matrix.rows.min(PERIOD_ROWS), ..matrix },
         // Random columns are all of one size.
         Layout::Exponents(columns) => return vec![0; columns],
@@ -87,6 +97,10 @@ fn first_rows(shape: &Shape, section: &Section, stream: u64) -> Vec<u8> {
     for part in matrix.parts() {
         layout::pack(published, part.rows, columns, part.dtype, &mut tiles[part.bytes])
             .expect("random weights are finite");
+    }
+    if section.role == Role::LmHead {
+        // The first rank rescores the rows that the others scan, so all must have the same values there.
+        tiles.rotate_left(matrix.dtype.matrix_bytes(share.lm_head_rows(shape).start % PERIOD_ROWS, columns));
     }
     tiles
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use super::GpuOptions;
 use crate::cuda::{Discovery, Gpu};
 use crate::{Decision, DeviceError, Subject};
 
@@ -44,6 +45,8 @@ pub enum Found {
     /// `decisions` name this GPU, and any others that go unused.
     Gpu {
         gpu: Gpu,
+        /// The usable GPUs of its kind from it on, which a model could be split over.
+        alike: usize,
         decisions: Vec<Decision>,
     },
     Nothing {
@@ -52,7 +55,8 @@ pub enum Found {
 }
 
 /// A GPU that is there and cannot be used is an error.
-pub fn choose_gpu(discovery: Discovery, cards: Cards, index: Option<usize>) -> Result<Found, DeviceError> {
+pub fn choose_gpu(discovery: Discovery, cards: Cards, options: &GpuOptions) -> Result<Found, DeviceError> {
+    let index = options.index;
     let refuse = |cause: &str| Err(DeviceError::Refused(format!("cannot use the GPU: {cause}, {WAY_OUT}")));
     let gpus = match (discovery, cards) {
         (Discovery::Found(gpus), _) => gpus,
@@ -88,18 +92,31 @@ pub fn choose_gpu(discovery: Discovery, cards: Cards, index: Option<usize>) -> R
     if let Some(reason) = gpu.unusable() {
         return refuse(&reason);
     }
-    let reason = if index.is_some() { "as set" } else { "the first usable GPU" };
+    let is_alike = |other: &&Gpu| other.index >= gpu.index && other.sm == gpu.sm;
+    let alike: Vec<&Gpu> = gpus.iter().filter(is_alike).collect();
+    let Some(&gpu) = alike.get(options.taken) else {
+        let count = alike.len();
+        return Err(DeviceError::Refused(format!(
+            "parallel.gpus is more than the {count} of sm_{} that this machine has from GPU {} on; set it to {count}",
+            gpu.sm, gpu.index
+        )));
+    };
+    let reason = match (options.taken, index) {
+        (0, Some(_)) => "as set",
+        (0, None) => "the first usable GPU",
+        _ => "the next GPU of its kind",
+    };
     let mut decisions =
         vec![Decision::new(Subject::DeviceIndex, gpu.index, format!("{reason}: {}", describe(gpu)))];
     for other in gpus.iter().filter(|other| other.index != gpu.index) {
-        let reason = other.unusable().unwrap_or_else(|| "a daemon uses one GPU".into());
+        let reason = other.unusable().unwrap_or_else(|| "parallel.gpus is 1".into());
         decisions.push(Decision::new(
             Subject::UnusedGpu,
             other.index,
             format!("{}; {reason}", describe(other)),
         ));
     }
-    Ok(Found::Gpu { gpu: gpu.clone(), decisions })
+    Ok(Found::Gpu { gpu: gpu.clone(), alike: alike.len(), decisions })
 }
 
 fn describe(gpu: &Gpu) -> String {
@@ -140,7 +157,30 @@ pub(super) mod tests {
             (Discovery::NoDriver, Cards::Present),
             (Discovery::Stub, Cards::Present),
         ] {
-            assert!(choose_gpu(discovery, cards, None).unwrap_err().to_string().contains("--device cpu"));
+            assert!(
+                choose_gpu(discovery, cards, &GpuOptions::default())
+                    .unwrap_err()
+                    .to_string()
+                    .contains("--device cpu")
+            );
+        }
+    }
+
+    #[test]
+    fn ranks_take_the_next_gpus_of_one_kind_and_too_many_are_refused() {
+        let gpus: Vec<_> =
+            [75, 90, 80, 90].into_iter().zip(0..).map(|(sm, index)| Gpu { index, ..gpu(sm) }).collect();
+        let choose = |taken| {
+            let options = GpuOptions { taken, ..GpuOptions::default() };
+            match choose_gpu(Discovery::Found(gpus.clone()), Cards::Present, &options) {
+                Ok(Found::Gpu { gpu, .. }) => gpu.index.to_string(),
+                outcome => outcome.unwrap_err().to_string(),
+            }
+        };
+        // A build without kernels can use none of them.
+        if gpus[1].unusable().is_none() {
+            assert_eq!([choose(0), choose(1)], ["1", "3"]);
+            assert!(choose(2).ends_with("set it to 2"), "{}", choose(2));
         }
     }
 
@@ -152,7 +192,10 @@ pub(super) mod tests {
             (Discovery::NoGpu, Cards::None),
             (Discovery::NoDriver, Cards::KeptByTheHost),
         ] {
-            assert!(matches!(choose_gpu(discovery, cards, None), Ok(Found::Nothing { .. })));
+            assert!(matches!(
+                choose_gpu(discovery, cards, &GpuOptions::default()),
+                Ok(Found::Nothing { .. })
+            ));
         }
     }
 }

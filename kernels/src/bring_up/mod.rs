@@ -28,6 +28,7 @@ pub use host::{BringUpStage, Host, TimingKey, TimingStore, WeightPages};
 use selection::Selection;
 pub use self_test::TEXT as SELF_TEST_TEXT;
 use self_test::{Failure, FamilyFailure};
+use serde::{Deserialize, Serialize};
 pub use test_batch::with_room_for_tests;
 use tuner::Tuning;
 
@@ -35,9 +36,11 @@ use crate::cuda::{CudaDevice, Family, Gpu, Placement};
 use crate::{Capacity, Decision, DeviceError, Weights};
 
 /// The settings that matter only on a GPU. `None` leaves a decision to the bring-up, which reports its reason.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GpuOptions {
     pub index: Option<usize>,
+    /// How many usable GPUs, from that one on, go to earlier ranks of a split model.
+    pub taken: usize,
     pub family: Option<Family>,
     /// Makes a token's result independent of its batch, as it always is on the CPU.
     pub deterministic: bool,
@@ -56,6 +59,7 @@ impl Default for GpuOptions {
     fn default() -> Self {
         Self {
             index: None,
+            taken: 0,
             family: None,
             deterministic: false,
             dependent_launch: true,
@@ -188,7 +192,7 @@ fn with_cure(error: DeviceError) -> DeviceError {
             "lower cache.tokens, or on a GB10 empty the page cache with `sync; sudo sysctl vm.drop_caches=1`; "
         }
         DeviceError::Driver(_) | DeviceError::Internal(_) => "",
-        DeviceError::Refused(_) | DeviceError::Failed(_) => return error,
+        DeviceError::Refused(_) | DeviceError::Failed(_) | DeviceError::RankLost(_) => return error,
     };
     DeviceError::Failed(format!("cannot use the GPU: {error}; {cure}--device cpu runs without it"))
 }

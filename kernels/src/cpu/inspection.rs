@@ -9,7 +9,7 @@ use super::gemm::{Gemm, Group};
 use super::kernels::STRIP;
 use super::memory::Buffer;
 use super::network::Workers;
-use crate::{DeviceError, Inspect, MAX_LOGIT_ROWS, Weights};
+use crate::{DeviceError, Inspect, MAX_LOGIT_ROWS, ReplaceDense, Weights};
 
 impl Inspect for CpuDevice {
     fn logits(&mut self, outputs: Range<usize>) -> Result<Vec<f32>, DeviceError> {
@@ -27,7 +27,9 @@ impl Inspect for CpuDevice {
         Gemm::without_bias(&lm_head.exact).store(pool, input, &words, &mut padded, stride);
         Ok(padded.chunks(stride).map(|row| &row[..shape.vocab_size]).collect::<Vec<_>>().concat())
     }
+}
 
+impl ReplaceDense for CpuDevice {
     fn replace_dense(&mut self, weights: Weights) -> Result<(), DeviceError> {
         assert_eq!(weights.shape, self.model.weights.shape);
         self.model.replace_weights(weights);

@@ -1,8 +1,10 @@
 //! Which set of CPU kernels runs, and why.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Decision, DeviceError, Subject};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CpuPath {
     Avx512,
     Avx2,

@@ -49,6 +49,10 @@ mirrored! {
         hidden, term_count, starts_from_zero: u32;
         epsilon: f32;
     }
+    JoinLogits {
+        gathered, logits: Address;
+        scanned_rows, logits_stride: u32;
+    }
     Gather {
         sources, from, to: Address;
         width, padding: u32;

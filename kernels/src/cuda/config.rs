@@ -1,5 +1,7 @@
 //! Which kernels a device runs, and how it cuts their work.
 
+use serde::{Deserialize, Serialize};
+
 use super::Gpu;
 use crate::DeviceError;
 
@@ -7,7 +9,7 @@ use crate::DeviceError;
 /// step is so bound by reading the experts that faster arithmetic would gain it only a few percent.
 pub const PREFILL_FROM: usize = 2048;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Family {
     /// Weights dequantised in registers, and BF16 tensor cores.
     Marlin,
@@ -58,7 +60,7 @@ impl GemmOp {
 }
 
 /// How `marlin` cuts one GEMM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TileConfig {
     /// Split K: the warps that share a tile's columns in the streaming kernel. It is one of `SPLITS`.
     pub split: usize,
@@ -84,7 +86,7 @@ impl TileConfig {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Config {
     pub decode: Family,
     pub prefill: Family,
@@ -125,6 +127,11 @@ impl Config {
     /// The family for a step of `tokens` that does not only decode.
     pub fn family(&self, tokens: usize) -> Family {
         if tokens >= self.prefill_from && !self.deterministic { self.prefill } else { self.decode }
+    }
+
+    /// With the default tile configs.
+    pub fn untuned(self) -> Self {
+        Self { tile_configs: GemmOp::ALL.map(TileConfig::default_for), ..self }
     }
 
     pub fn tile_config(&self, op: GemmOp) -> TileConfig {

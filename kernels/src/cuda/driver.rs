@@ -89,6 +89,11 @@ impl Context {
         check(unsafe { sys::cuCtxSetCurrent(self.context) }, "entering the GPU's context")
     }
 
+    /// For NCCL, which queues its own kernels.
+    pub fn stream(&self) -> sys::CUstream {
+        self.stream
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         let last_copy = self.copies_queued.load(Ordering::Relaxed);
         // SAFETY: the stream is alive.

@@ -4,6 +4,7 @@ use super::arguments::{self, Activations, CopyRows, Epilogue, Gather, Gemm, Norm
 use super::driver::{Address, Launch, Result};
 use super::functions::{GemmKernel, THREADS, WARP};
 use super::gpu_weights::{GpuLayer, GpuMatrix};
+use super::group::Group;
 use super::launcher::Launcher;
 use super::network::Resources;
 use super::step::{Rows, Step, Tasks};
@@ -22,6 +23,8 @@ pub enum PendingTerms {
     None,
     Embeddings,
     ExpertOutputs,
+    /// What the ranks of a split model have summed, at this address.
+    SumOfRanks(Address),
 }
 
 pub struct ForwardPass<'a> {
@@ -132,6 +135,7 @@ impl<'a> ForwardPass<'a> {
                 term_count: self.shape.experts_per_token as u32,
                 ..norm
             },
+            PendingTerms::SumOfRanks(terms) => Norm { terms, term_count: 1, ..norm },
         }
     }
 
@@ -155,16 +159,19 @@ impl<'a> ForwardPass<'a> {
         self.launcher.dense_gemm(self.step.family, GemmOp::Qkv, matrix, self.rows, gemm)
     }
 
-    /// A dense GEMM with F32 output, cut as the output projection is.
-    fn output_gemm(
-        &mut self,
-        matrix: &GpuMatrix,
-        input: Buffer,
-        epilogue: Epilogue,
-        output: Address,
-    ) -> Result<()> {
-        let gemm = matrix.gemm(Activations::at(self.at(input)), epilogue, Activations::at(output));
-        self.launcher.dense_gemm(self.step.family, GemmOp::Output, matrix, self.rows, gemm)
+    /// Sums what each rank has left in the group's memory, for the next norm to add.
+    fn all_reduce(&mut self, group: &Group) -> Result<()> {
+        self.pending_terms = PendingTerms::SumOfRanks(group.sums());
+        group.all_reduce(&mut self.launcher, self.rows.max)
+    }
+
+    fn router_kernel(&self) -> GemmKernel {
+        // The ranks of a group tune apart. They must choose the same experts, so their routers must add in one order.
+        let config = self.resources.config;
+        let config = if self.resources.group.is_some() { config.untuned() } else { config };
+        // The router's few rows make so few tiled blocks that most SMs stay idle, unless the tokens are very many.
+        let load = self.rows.max / 8;
+        GemmKernel::choose(self.step.family, GemmOp::Output, config.tile_config(GemmOp::Output), load)
     }
 
     /// The experts' activations in MXFP8, if the family quantises them. The router's input always stays BF16.
@@ -201,7 +208,10 @@ impl<'a> ForwardPass<'a> {
         let route = self.route_arguments(layer);
         self.launch_norm(route.norm)?;
         if !logits_given {
-            self.output_gemm(&self.layer(layer).router, Buffer::Normed, Epilogue::Store, route.logits)?;
+            let router = &self.layer(layer).router;
+            let input = Activations::at(self.at(Buffer::Normed));
+            let gemm = router.gemm(input, Epilogue::Store, Activations::at(route.logits));
+            self.launcher.dense_gemm_with(self.router_kernel(), router, self.rows, gemm)?;
         }
         let blocks = self.rows.max.div_ceil(THREADS / WARP);
         self.launcher.launch(Launch::simple(&self.resources.functions.route_from_logits, [blocks, 1]), &route)
@@ -291,8 +301,16 @@ impl Stages for ForwardPass<'_> {
     }
 
     fn project(&mut self, layer: usize) -> Result<()> {
+        let matrix = &self.layer(layer).output;
+        let input = Activations::at(self.at(Buffer::Attended));
+        let group = self.resources.group.as_ref();
+        let gemm = match group {
+            None => matrix.gemm(input, Epilogue::Accumulate, Activations::at(self.residual)),
+            Some(group) => group.gemm_into_sums(matrix, input),
+        };
         self.begin(Operation::Output, layer);
-        self.output_gemm(&self.layer(layer).output, Buffer::Attended, Epilogue::Accumulate, self.residual)
+        self.launcher.dense_gemm(self.step.family, GemmOp::Output, matrix, self.rows, gemm)?;
+        group.map_or(Ok(()), |group| self.all_reduce(group))
     }
 
     fn route(&mut self, layer: usize) -> Result<()> {
@@ -303,6 +321,11 @@ impl Stages for ForwardPass<'_> {
             && self.rows.max <= MAX_FUSED_ROUTER_TOKENS;
         if !is_fused {
             return self.route_unfused(layer, false);
+        }
+        if let PendingTerms::SumOfRanks(_) = self.pending_terms {
+            // Several blocks of the fused router read each row, so none of them can add to it.
+            let norm = self.norm_arguments(self.layer(layer).experts_norm);
+            self.launch_norm(norm)?;
         }
         let route = self.route_arguments(layer);
         let grid = [self.layer(layer).router.rows.div_ceil(TILE_ROWS), self.rows.max];
@@ -335,6 +358,8 @@ impl Stages for ForwardPass<'_> {
         self.begin(Operation::Down, layer);
         self.grouped_gemm(&weights.down, down)?;
         self.pending_terms = PendingTerms::ExpertOutputs;
-        Ok(())
+        let Some(group) = &self.resources.group else { return Ok(()) };
+        group.sum_experts(&mut self.launcher, self.rows)?;
+        self.all_reduce(group)
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ffi::c_char;
 
+use serde::{Deserialize, Serialize};
+
 use super::driver::{Context, Result, check, fetch};
 use super::images::{built_targets, image, target_for};
 use super::libcuda::{self as sys, CUdevice_attribute::*, CUresult};
@@ -24,7 +26,7 @@ pub enum Discovery {
     Found(Vec<Gpu>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     pub index: usize,
     pub name: String,

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::arguments::{Activations, Epilogue, Gemm, dtype_code};
 use super::driver::{Address, Allocation, Context, Pinned, Result};
 use crate::layout::{MatrixLayout, ROW_MULTIPLE};
@@ -15,7 +17,7 @@ const COPY_ALIGNMENT: usize = 256;
 const MIN_ALIGNMENT: u64 = 16;
 
 /// Where a GPU reads the weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Placement {
     /// In the mapped files, whose pages the caller keeps in memory.
     Mapped,
@@ -67,6 +69,11 @@ impl GpuMatrix {
             epilogue: epilogue as u32,
             ..Gemm::default()
         }
+    }
+
+    /// The first `rows` of a matrix that has one dtype.
+    pub fn first_rows(&self, rows: usize) -> Self {
+        Self { rows, ..*self }
     }
 
     /// The bytes that a GEMM reads of one expert, if no tile is wide.
@@ -147,10 +154,6 @@ impl GpuWeights {
         })?;
         context.synchronize()?;
         Ok(Self { _memory: Some(memory), ..placed })
-    }
-
-    pub fn scanned_lm_head(&self, is_coarse: bool) -> &GpuMatrix {
-        self.coarse_lm_head.as_ref().filter(|_| is_coarse).unwrap_or(&self.lm_head)
     }
 
     /// Calls `place` for every array, always in the same order.

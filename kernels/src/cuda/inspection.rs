@@ -11,7 +11,7 @@ use super::step::Rows;
 use super::workspace::Buffer;
 use super::{CudaDevice, GemmOp, Placement};
 use crate::layout::ROW_MULTIPLE;
-use crate::{Bytes, Inspect, Linear, MAX_LOGIT_ROWS, Matrix, WeightDtype, Weights};
+use crate::{Bytes, Inspect, Linear, MAX_LOGIT_ROWS, Matrix, ReplaceDense, WeightDtype, Weights};
 
 /// Room for the count of the rows and for their outputs' numbers, ahead of the logits.
 const ROW_LIST_BYTES: usize = 1024;
@@ -48,7 +48,9 @@ impl Inspect for CudaDevice {
         let padded: &[f32] = bytemuck::cast_slice(&staging.bytes()?[..logit_bytes]);
         Ok(padded.chunks(stride).map(|row| &row[..vocab_size]).collect::<Vec<_>>().concat())
     }
+}
 
+impl ReplaceDense for CudaDevice {
     fn replace_dense(&mut self, weights: Weights) -> Result<()> {
         assert_eq!(weights.shape, self.weights().shape);
         self.enter()?;

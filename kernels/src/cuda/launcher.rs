@@ -16,7 +16,7 @@ pub struct Launcher<'a> {
     pub resources: &'a Resources,
     /// The first launch follows a copy. A kernel reads its step before it waits, so it must not overlap that copy.
     follows_kernel: bool,
-    /// What the next launches are part of. A profile files them under it, and a GEMM's kernel and prefetch depend on it.
+    /// What the next launches are part of. A profile files them under it, and a GEMM's prefetch depends on it.
     pub operation: Operation,
     /// The layer of the next launches, if their GEMMs are to prefetch for later ones.
     pub prefetching_layer: Option<usize>,
@@ -43,6 +43,13 @@ impl<'a> Launcher<'a> {
         if is_timed { timeline.time(context, self.operation, launch.function.name, start) } else { start() }
     }
 
+    /// Has NCCL queue a collective. Its kernels know nothing of PDL, so the next launch waits for their end.
+    pub fn collective(&mut self, name: &'static str, start: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Resources { context, timeline, .. } = self.resources;
+        self.follows_kernel = false;
+        if timeline.is_on() { timeline.time(context, Operation::Collectives, name, start) } else { start() }
+    }
+
     /// Multiplies all `rows` by one matrix, with the kernel that suits their number.
     pub fn dense_gemm(
         &mut self,
@@ -52,9 +59,17 @@ impl<'a> Launcher<'a> {
         rows: Rows,
         gemm: Gemm,
     ) -> Result<()> {
-        // The router's few rows make so few tiled blocks that most SMs stay idle, unless the tokens are very many.
-        let load = if self.operation == Operation::Router { rows.max / 8 } else { rows.max };
-        let kernel = GemmKernel::choose(family, op, self.resources.config.tile_config(op), load);
+        let kernel = GemmKernel::choose(family, op, self.resources.config.tile_config(op), rows.max);
+        self.dense_gemm_with(kernel, matrix, rows, gemm)
+    }
+
+    pub fn dense_gemm_with(
+        &mut self,
+        kernel: GemmKernel,
+        matrix: &GpuMatrix,
+        rows: Rows,
+        gemm: Gemm,
+    ) -> Result<()> {
         let kernel = kernel.for_dtype(matrix.dtype);
         let groups = rows.max.div_ceil(kernel.group_slots());
         self.gemm(kernel, matrix, groups, Gemm { count: rows.count, ..gemm })

@@ -2,7 +2,7 @@
 //!
 //! A step goes from `network` through `step`, which describes the batch, to `forward`, which launches the kernels of
 //! `device_code/`. When decoding, `graphs` captures those launches once and replays them. `sampler` then makes tokens,
-//! which `run_ahead` can feed to the next step without the host.
+//! which `run_ahead` can feed to the next step without the host. In a split model, `group` adds the collectives.
 
 mod arguments;
 mod attention_tasks;
@@ -15,10 +15,12 @@ mod functions;
 mod gpu;
 mod gpu_weights;
 mod graphs;
+mod group;
 mod images;
 mod inspection;
 mod launcher;
 mod libcuda;
+mod nccl;
 mod network;
 pub mod oracle;
 mod packer;
@@ -44,10 +46,13 @@ pub use gpu::{Discovery, Gpu, discover};
 use gpu_weights::GpuWeights;
 pub use gpu_weights::Placement;
 use graphs::GraphKey;
+pub use group::LinkSpeed;
 pub use images::{built_targets, image};
+pub use nccl::{NcclVersion, UniqueId};
 use network::{Network, Resources};
 pub use probe::{Probe, Stage, Value};
 use run_ahead::EmbeddingTable;
+pub use sample_requests::rounds as sampling_rounds;
 use sampler::Outcome;
 use step::Step;
 use workspace::Workspace;
@@ -185,6 +190,12 @@ impl CudaDevice {
         graphs.capture_all(resources, step_staging)
     }
 
+    /// As `sample`, for requests that `sampling_rounds` has cut. All ranks of a split model must take the same rounds.
+    pub fn sample_rounds(&mut self, rounds: &[&[SampleRequest]]) -> Result<()> {
+        self.enter()?;
+        self.model.sample_rounds(rounds)
+    }
+
     /// The GPU's seconds for `forward`.
     pub fn time_forward(&mut self, batch: &Batch<'_>) -> Result<f64> {
         self.enter()?;
@@ -229,7 +240,7 @@ fn refusal(gpu: &Gpu, shape: &Shape, capacity: &Capacity, placement: Placement) 
 
 impl Device for CudaDevice {
     fn forward(&mut self, batch: &Batch<'_>) -> Result<()> {
-        check_batch(batch, &self.weights().shape, &self.capacity())?;
+        check_batch(batch, self.model.resources.model_shape(), &self.capacity())?;
         if batch.is_empty() {
             self.model.last_batch.outputs = 0;
             return Ok(());
@@ -246,7 +257,7 @@ impl Device for CudaDevice {
     }
 
     fn forward_ahead(&mut self, batch: &Batch<'_>, pending: &[PendingToken]) -> Result<()> {
-        check_batch(batch, &self.weights().shape, &self.capacity())?;
+        check_batch(batch, self.model.resources.model_shape(), &self.capacity())?;
         self.enter()?;
         let Some(embeddings) = &self.embeddings else {
             return Err(DeviceError::Internal("the GPU was not set up to run ahead".into()));
@@ -300,7 +311,7 @@ impl Device for CudaDevice {
 
     fn write_page(&mut self, pool: Attention, page: u32, contents: &[u8]) -> Result<()> {
         self.enter()?;
-        let (own_contents, draft_contents) = contents.split_at(self.model.page_bytes(pool));
+        let (own_contents, draft_contents) = contents.split_at(self.model.host_page_bytes(pool));
         self.model.write_page(pool, page, own_contents)?;
         if let Some(draft) = &mut self.draft {
             draft.network.write_page(pool, page, draft_contents)?;

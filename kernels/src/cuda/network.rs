@@ -8,15 +8,17 @@ use super::draft::AuxStates;
 use super::driver::{Address, Context, Pinned, Result};
 use super::forward::ForwardPass;
 use super::functions::Functions;
-use super::gpu_weights::GpuWeights;
+use super::gpu_weights::{GpuMatrix, GpuWeights};
 use super::graphs::{GraphKey, Graphs};
+use super::group::Group;
 use super::packer::Packer;
+use super::sample_requests::rounds;
 use super::sampler::{Outcome, Sampler};
 use super::step::{self, Step, StepBuilder};
 use super::timeline::Timeline;
 use super::workspace::{Buffer, Workspace};
 use super::{Config, Family, Gpu};
-use crate::{Batch, Capacity, SampleRequest, Weights};
+use crate::{Attention, Batch, Capacity, SampleRequest, Shape, Weights};
 
 pub struct Network {
     pub graphs: Graphs,
@@ -42,6 +44,8 @@ pub struct Resources {
     pub workspace: Workspace,
     /// Set in a model that has a draft model.
     pub aux_states: Option<AuxStates>,
+    /// Set in a rank of a split model.
+    pub group: Option<Group>,
     pub timeline: Timeline,
     pub context: Arc<Context>,
     pub weights: Weights,
@@ -82,6 +86,7 @@ impl Network {
                 workspace: Workspace::new(context, gpu, shape, &capacity)?,
                 gpu_weights: place_weights(&weights)?,
                 aux_states: None,
+                group: None,
                 timeline: Timeline::default(),
                 context: context.clone(),
                 weights,
@@ -135,8 +140,12 @@ impl Network {
 
     /// Queues the LM head and the sampler for outputs of the last batch.
     pub fn sample(&mut self, requests: &[SampleRequest]) -> Result<()> {
+        self.sample_rounds(&rounds(requests, &self.resources.weights.shape, &self.resources.capacity))
+    }
+
+    pub fn sample_rounds(&mut self, rounds: &[&[SampleRequest]]) -> Result<()> {
         let LastBatch { family, outputs, .. } = self.last_batch;
-        self.sampler.queue(&self.resources, Some(family), outputs, requests)
+        self.sampler.queue(&self.resources, Some(family), outputs, rounds)
     }
 
     /// Waits for all that was queued, and gives the results of the last `sample`.
@@ -147,6 +156,23 @@ impl Network {
 }
 
 impl Resources {
+    /// The shape that batches are for. In a rank of a split model, that is the whole model's.
+    pub fn model_shape(&self) -> &Shape {
+        self.group.as_ref().map_or(&self.weights.shape, |group| &group.model)
+    }
+
+    /// The size of a page in this GPU's memory.
+    pub fn page_bytes(&self, pool: Attention) -> usize {
+        self.capacity.cache.dtype.page_bytes(&self.weights.shape, pool)
+    }
+
+    /// The rows of the coarse or the exact LM head that this GPU scans.
+    pub fn scanned_lm_head(&self, is_coarse: bool) -> GpuMatrix {
+        let GpuWeights { lm_head, coarse_lm_head, .. } = &self.gpu_weights;
+        let held = coarse_lm_head.as_ref().filter(|_| is_coarse).unwrap_or(lm_head);
+        self.group.as_ref().map_or(*held, |group| group.scanned_part(held))
+    }
+
     pub fn step_builder(&self) -> StepBuilder<'_> {
         StepBuilder { gpu: &self.gpu, weights: &self.weights, capacity: &self.capacity, config: &self.config }
     }

@@ -5,8 +5,13 @@ use super::network::{Network, Resources};
 use crate::{Attention, DeviceError};
 
 impl Network {
-    pub fn page_bytes(&self, pool: Attention) -> usize {
-        self.resources.capacity.cache.dtype.page_bytes(&self.resources.weights.shape, pool)
+    /// The size of a page as the host gets and gives it. In a split model, only the first rank's host does.
+    pub fn host_page_bytes(&self, pool: Attention) -> usize {
+        let resources = &self.resources;
+        match &resources.group {
+            Some(group) if !group.share.is_first() => 0,
+            _ => resources.capacity.cache.dtype.page_bytes(resources.model_shape(), pool),
+        }
     }
 
     fn page_address(&self, pool: Attention, page: u32) -> Result<Address> {
@@ -20,7 +25,7 @@ impl Network {
     pub fn copy_page(&self, pool: Attention, from: u32, to: u32) -> Result<()> {
         let source = self.page_address(pool, from)?;
         let destination = self.page_address(pool, to)?;
-        let bytes = self.page_bytes(pool);
+        let bytes = self.resources.page_bytes(pool);
         if bytes == 0 || from == to {
             return Ok(());
         }
@@ -29,33 +34,46 @@ impl Network {
 
     /// Waits for the page, and appends it to `contents`.
     pub fn read_page(&mut self, pool: Attention, page: u32, contents: &mut Vec<u8>) -> Result<()> {
-        let bytes = self.page_bytes(pool);
+        let bytes = self.resources.page_bytes(pool);
         if bytes == 0 {
             return Ok(());
         }
         let address = self.page_address(pool, page)?;
-        let staging = self.page_staging()?;
+        let staging = page_staging(&mut self.page_staging, &self.resources)?;
+        if let Some(group) = &self.resources.group {
+            return group.read_page(&self.resources, pool, address, staging, contents);
+        }
         staging.download(address, bytes)?;
         contents.extend_from_slice(&staging.bytes()?[..bytes]);
         Ok(())
     }
 
     pub fn write_page(&mut self, pool: Attention, page: u32, contents: &[u8]) -> Result<()> {
-        let bytes = self.page_bytes(pool);
+        let bytes = self.resources.page_bytes(pool);
         if bytes == 0 {
             return Ok(());
         }
         let address = self.page_address(pool, page)?;
-        let staging = self.page_staging()?;
+        let staging = page_staging(&mut self.page_staging, &self.resources)?;
+        if let Some(group) = &self.resources.group {
+            return group.write_page(&self.resources, pool, address, staging, contents);
+        }
         staging.bytes()?[..bytes].copy_from_slice(contents);
         staging.upload(bytes, address)
     }
+}
 
-    fn page_staging(&mut self) -> Result<&mut Pinned> {
-        let bytes = self.page_bytes(Attention::Full).max(self.page_bytes(Attention::Window));
-        match &mut self.page_staging {
-            Some(staging) => Ok(staging),
-            none => Ok(none.insert(Pinned::new(&self.resources.context, bytes)?)),
+/// Allocates the pinned memory when a page first needs it.
+fn page_staging<'a>(staging: &'a mut Option<Pinned>, resources: &Resources) -> Result<&'a mut Pinned> {
+    let bytes_for = |pool| match &resources.group {
+        Some(group) => group.page_staging_bytes(&resources.capacity, pool),
+        None => resources.page_bytes(pool),
+    };
+    match staging {
+        Some(staging) => Ok(staging),
+        none => {
+            let bytes = bytes_for(Attention::Full).max(bytes_for(Attention::Window));
+            Ok(none.insert(Pinned::new(&resources.context, bytes)?))
         }
     }
 }

@@ -4,7 +4,7 @@ use super::driver::{Address, Event, Graph, Result};
 use super::forward::{ForwardPass, PendingTerms};
 use super::network::{Network, Resources};
 use super::sample_launches::launch_lm_head;
-use super::sample_requests::GROUP_REQUESTS;
+use super::sample_requests::{GROUP_REQUESTS, rounds};
 use super::sampler::Outcome;
 use super::step::Step;
 use super::workspace::Buffer;
@@ -235,7 +235,12 @@ impl Probe<'_> {
             "more requests than rows of logits"
         );
         let Network { resources, sampler, .. } = self.network;
-        sampler.queue(resources, None, requests.len(), requests)?;
+        sampler.queue(
+            resources,
+            None,
+            requests.len(),
+            &rounds(requests, &resources.weights.shape, &resources.capacity),
+        )?;
         sampler.collect()
     }
 

@@ -7,6 +7,7 @@ use super::driver::{Address, Allocation, Context, Function, Launch, Pinned, Resu
 use super::functions::THREADS;
 use super::gpu_weights::GpuMatrix;
 use super::launcher::Launcher;
+use super::network::Resources;
 use super::sample_requests::{GROUP_REQUESTS, PackedGroup};
 use super::step::Rows;
 use super::workspace::Buffer;
@@ -82,8 +83,16 @@ impl SampleLaunches {
         let (functions, shape) = (&resources.functions, &resources.weights.shape);
         if let Some(family) = family {
             launcher.operation = Operation::LmHead;
-            let lm_head = resources.gpu_weights.scanned_lm_head(group.is_coarse);
-            launch_lm_head(launcher, family, lm_head, group.rows, group.sources)?;
+            launch_lm_head(
+                launcher,
+                family,
+                &resources.scanned_lm_head(group.is_coarse),
+                group.rows,
+                group.sources,
+            )?;
+        }
+        if resources.group.as_ref().is_some_and(|ranks| !ranks.share.is_first()) {
+            return Ok(());
         }
 
         let start = self.memory.address();
@@ -145,9 +154,10 @@ pub fn launch_lm_head(
     rows: Rows,
     sources: Address,
 ) -> Result<()> {
-    let workspace = &launcher.resources.workspace;
+    let Resources { workspace, group: ranks, .. } = launcher.resources;
     let input = Activations::at(workspace.at(Buffer::Normed));
-    let output = Activations::at(workspace.at(Buffer::Logits));
-    let gemm = Gemm { sources, ..lm_head.gemm(input, Epilogue::Store, output) };
-    launcher.dense_gemm(family, GemmOp::LmHead, lm_head, rows, gemm)
+    let output = ranks.as_ref().map_or(workspace.at(Buffer::Logits), |ranks| ranks.own_logits(rows.max));
+    let gemm = Gemm { sources, ..lm_head.gemm(input, Epilogue::Store, Activations::at(output)) };
+    launcher.dense_gemm(family, GemmOp::LmHead, lm_head, rows, gemm)?;
+    ranks.as_ref().map_or(Ok(()), |ranks| ranks.gather_logits(launcher, rows.max))
 }

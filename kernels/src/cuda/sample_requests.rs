@@ -27,8 +27,27 @@ pub fn request_bytes(shape: &Shape, capacity: &Capacity) -> usize {
         + rows * size_of::<u32>() * shape.vocab_size.div_ceil(32)
 }
 
+/// Cuts `requests` into the rounds that fit the buffers. There is always one, even if it is empty.
+pub fn rounds<'a>(
+    mut requests: &'a [SampleRequest],
+    shape: &Shape,
+    capacity: &Capacity,
+) -> Vec<&'a [SampleRequest]> {
+    let mut rounds = Vec::new();
+    loop {
+        // A request that fits in no round is refused when its round is queued.
+        let length = round_length(requests, shape, capacity).max(1).min(requests.len());
+        let (round, later) = requests.split_at(length);
+        rounds.push(round);
+        if later.is_empty() {
+            return rounds;
+        }
+        requests = later;
+    }
+}
+
 /// How many of the first `requests` fit the buffers together.
-pub fn round_length(requests: &[SampleRequest], shape: &Shape, capacity: &Capacity) -> usize {
+fn round_length(requests: &[SampleRequest], shape: &Shape, capacity: &Capacity) -> usize {
     let room = request_bytes(shape, capacity);
     let mut bytes = 0;
     let fits = |request: &&SampleRequest| {
@@ -42,7 +61,20 @@ pub fn round_length(requests: &[SampleRequest], shape: &Shape, capacity: &Capaci
 }
 
 /// The kernels index with a request's numbers and check none of them.
-pub fn check(request: &SampleRequest, outputs: usize, vocab_size: usize) -> Result<()> {
+pub fn check_round(
+    round: &[SampleRequest],
+    outputs: usize,
+    shape: &Shape,
+    capacity: &Capacity,
+) -> Result<()> {
+    round.iter().try_for_each(|request| check(request, outputs, shape.vocab_size))?;
+    if round_length(round, shape, capacity) < round.len() {
+        return Err(DeviceError::Internal("a round of sample requests is larger than planned".into()));
+    }
+    Ok(())
+}
+
+fn check(request: &SampleRequest, outputs: usize, vocab_size: usize) -> Result<()> {
     let exists = |token: u32| (token as usize) < vocab_size;
     let tokens_exist = match &request.mode {
         SampleMode::Given(token) => exists(*token),

@@ -14,7 +14,7 @@ use super::launcher::Launcher;
 use super::network::Resources;
 use super::packer::Packer;
 use super::sample_launches::{Results, SampleLaunches};
-use super::sample_requests::{PackedGroup, check, max_requests, pack_round, request_bytes, round_length};
+use super::sample_requests::{PackedGroup, check_round, max_requests, pack_round, request_bytes};
 use super::workspace::{Buffer, Workspace};
 use crate::{Capacity, Logprobs, NonFinite, Sample, SampleRequest, Weights};
 
@@ -86,21 +86,19 @@ impl Sampler {
         resources: &Resources,
         family: Option<Family>,
         outputs: usize,
-        mut requests: &[SampleRequest],
+        rounds: &[&[SampleRequest]],
     ) -> Result<()> {
-        let shape = &resources.weights.shape;
-        requests.iter().try_for_each(|request| check(request, outputs, shape.vocab_size))?;
+        let Resources { weights, capacity, .. } = resources;
+        rounds.iter().try_for_each(|round| check_round(round, outputs, &weights.shape, capacity))?;
         self.in_flight.clear();
         self.outcomes.clear();
-        loop {
-            let (round, later) = requests.split_at(round_length(requests, shape, &resources.capacity));
-            self.queue_round(resources, family, round)?;
-            if later.is_empty() {
-                return Ok(());
+        for (index, round) in rounds.iter().enumerate() {
+            if index > 0 {
+                self.read_back()?;
             }
-            self.read_back()?;
-            requests = later;
+            self.queue_round(resources, family, round)?;
         }
+        Ok(())
     }
 
     fn queue_round(
@@ -119,8 +117,17 @@ impl Sampler {
             self.requests_staging.upload(bytes, destination)?;
         }
         self.launch(resources, family, &groups)?;
+        if let Some(ranks) = &resources.group {
+            // The other ranks need the tokens to run ahead.
+            let samples = workspace.at(Buffer::Results) + SAMPLES_START as u64;
+            ranks.broadcast(
+                &mut Launcher::new(resources),
+                samples,
+                result_bytes(round.len()) - SAMPLES_START,
+            )?;
+        }
         for group in groups.iter().filter(|_| family.is_some()) {
-            self.lm_head_bytes_read += gpu_weights.scanned_lm_head(group.is_coarse).bytes() as u64;
+            self.lm_head_bytes_read += resources.scanned_lm_head(group.is_coarse).bytes() as u64;
         }
         let top_logprobs =
             |request: &SampleRequest| Some(request.top_logprobs?.min(weights.shape.vocab_size));
@@ -143,8 +150,9 @@ impl Sampler {
             let mut launcher = Launcher::new(resources);
             groups.iter().try_for_each(|group| self.launches.launch(&mut launcher, family, group, results))
         };
-        // A profile puts events between the kernels, which a graph would not.
-        let uses_graphs = resources.config.graphs && !resources.timeline.is_on();
+        // A profile puts events between the kernels, which a graph would not. The ranks of a split model would capture
+        // their graphs in different steps, and NCCL may wait for the others during a capture.
+        let uses_graphs = resources.config.graphs && !resources.timeline.is_on() && resources.group.is_none();
         let (Some(family), &[group], true) = (family, groups, uses_graphs) else { return launch() };
         // A capture takes the host less time than the forward pass that is running meanwhile.
         match self.graphs.entry((family, group)) {

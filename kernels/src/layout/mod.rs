@@ -15,6 +15,8 @@
 //! F16 scales are indexed by the slab's block of 32 columns, then by row. Four tiles are a *strip*, and zero rows pad a
 //! matrix to whole strips. MXFP4 has a little more before each tile and after each strip: see `scales.rs`.
 
+use serde::{Deserialize, Serialize};
+
 pub mod balance;
 mod integers;
 mod matrix;
@@ -34,7 +36,7 @@ pub const STRIP_TILES: usize = ROW_MULTIPLE / TILE_ROWS;
 /// One word of each of a tile's rows.
 pub const LINE_BYTES: usize = 4 * TILE_ROWS;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum WeightDtype {
     /// Only for the coarse LM head.
     Int2,

@@ -7,8 +7,8 @@ use gptoss_engine::packed;
 use gptoss_kernels::cpu::{CpuDevice, CpuPath};
 use gptoss_kernels::cuda::{Config, CudaDevice, Family, Placement, TileConfig};
 use gptoss_kernels::{
-    Attention, Capacity, Device, Inspect, KvDtype, PAGE_TOKENS, SampleMode, SampleRequest, Span, WeightDtype,
-    Weights,
+    Attention, Capacity, Device, Inspect, KvDtype, PAGE_TOKENS, ReplaceDense, SampleMode, SampleRequest,
+    Span, WeightDtype, Weights,
 };
 use gptoss_tests::expected::{Errors, Expected};
 use gptoss_tests::stand_in::Tiny;
@@ -22,9 +22,15 @@ const PAGES: usize = TOKENS.div_ceil(PAGE_TOKENS);
 fn weights(tiny: Tiny, dense: WeightDtype) -> Weights {
     let folder = tiny.temporary();
     let cache = tempfile::tempdir().unwrap();
-    packed::open(&Checkpoint::open(folder.path()).unwrap(), dense, cache.path(), &Default::default())
-        .unwrap()
-        .weights
+    packed::open(
+        &Checkpoint::open(folder.path()).unwrap(),
+        dense,
+        gptoss_kernels::Share::WHOLE,
+        cache.path(),
+        &Default::default(),
+    )
+    .unwrap()
+    .weights
 }
 
 fn room(kind: KvDtype) -> Capacity {

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use gptoss_engine::checkpoint::Checkpoint;
 use gptoss_engine::convert::gguf::Gguf;
 use gptoss_engine::convert::{OffGrid, losses_of_adapter};
-use gptoss_engine::options::WeightDtype;
+use gptoss_engine::options::{Share, WeightDtype};
 use gptoss_engine::packed;
 use gptoss_engine::progress::Progress;
 use gptoss_tests::stand_in::exports;
@@ -90,7 +90,13 @@ pub fn adapter(input: &[u8]) -> bool {
     match Checkpoint::open(&path("base")).unwrap().with_adapter(&folder) {
         Ok(checkpoint) => {
             drop(losses_of_adapter(&checkpoint));
-            drop(packed::open(&checkpoint, WeightDtype::Int8, &path("cache"), &Progress::default()));
+            drop(packed::open(
+                &checkpoint,
+                WeightDtype::Int8,
+                Share::WHOLE,
+                &path("cache"),
+                &Progress::default(),
+            ));
             true
         }
         Err(error) => {

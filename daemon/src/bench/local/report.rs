@@ -26,7 +26,7 @@ pub struct Measurement {
 #[derive(Clone, Serialize)]
 pub struct Kernel {
     operation: &'static str,
-    kernels: Vec<&'static str>,
+    kernels: Vec<String>,
     calls_per_step: f64,
     ms_per_step: f64,
     /// `None` for one that reads no weights and no cache.

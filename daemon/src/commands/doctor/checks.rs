@@ -28,6 +28,8 @@ pub enum Check {
     #[strum(serialize = "self-test")]
     SelfTest,
     Kernels,
+    /// The GPUs that a model is split over, and the link between them.
+    Group,
     Bandwidth,
     #[strum(serialize = "known answers")]
     KnownAnswers,
@@ -97,15 +99,21 @@ impl Checks {
         self.results.iter().any(|result| result.check == *check)
     }
 
-    /// Adds the self-test's result, and each warning among the decisions of a load.
+    /// Adds the self-test's result, all about a group of GPUs, and each warning among the decisions of a load.
     pub fn add_load_report(&mut self, decisions: &[Decision]) {
         match decisions.iter().find(|decision| decision.subject == Subject::SelfTest) {
             Some(passed) => self.add(Check::SelfTest, Verdict::Ok, &passed.reason),
             None => self.add(Check::SelfTest, Verdict::Skipped, "only a GPU's kernels have one"),
         }
         for decision in decisions {
-            // The known answers have a check of their own.
-            if decision.is_warning && decision.subject != Subject::KnownAnswers {
+            if decision.subject.is_about_the_group() {
+                self.add(
+                    Check::Group,
+                    if decision.is_warning { Verdict::Warning } else { Verdict::Ok },
+                    decision,
+                );
+            } else if decision.is_warning && decision.subject != Subject::KnownAnswers {
+                // The known answers have a check of their own.
                 self.add(Check::Kernels, Verdict::Warning, decision);
             }
         }

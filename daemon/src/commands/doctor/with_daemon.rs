@@ -24,7 +24,7 @@ pub fn check(checks: &mut Checks, daemon: &Daemon, settings: Option<&Settings>) 
     };
     let verdict = match status.state {
         State::Ready | State::Idle => Verdict::Ok,
-        State::NoModel | State::Waiting => Verdict::Failed,
+        State::NoModel | State::Waiting | State::WaitingForRank => Verdict::Failed,
         State::Loading | State::Switching | State::Unloaded | State::Stopping => Verdict::Warning,
     };
     checks.add(Check::Daemon, verdict, format!("{}: {}", status.state, status.detail));
@@ -95,6 +95,9 @@ fn check_model(checks: &mut Checks, daemon: &Daemon, status: &Status) {
     checks.add_load_report(&status.kernels);
     check_known_answers(checks, daemon, status);
     check_bandwidth(checks, status.observed.speed);
+    if status.decision(gptoss_kernels::Subject::Ranks).is_some() {
+        return checks.add(Check::Digests, Verdict::Skipped, "each rank checks its own share after a load");
+    }
     // This comes last, since damage makes the daemon unload the model.
     check_digests(checks, daemon);
 }

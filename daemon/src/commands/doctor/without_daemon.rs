@@ -8,9 +8,9 @@ use anyhow::Context;
 use gptoss_engine::backend::{Backend, Setup};
 use gptoss_engine::checkpoint::Checkpoint;
 use gptoss_engine::dense_choice::Choice;
-use gptoss_engine::options::Options;
+use gptoss_engine::fit::Fit;
+use gptoss_engine::options::{Options, Share};
 use gptoss_engine::packed::{self, Seal};
-use gptoss_engine::plan::MemoryPlan;
 use gptoss_engine::tokenizer::Tokenizer;
 use gptoss_engine::units::Size;
 use gptoss_engine::{Engine, Model, known_answers};
@@ -113,15 +113,29 @@ fn check_before_loading(checks: &mut Checks, settings: &Settings, options: &Opti
     let tokenizer = checks.record(Check::Tokenizer, tokenizer, |tokenizer| tokenizer.origin().to_owned());
 
     let dense = Choice::recall(&checkpoint, options).dense;
-    check_digests(checks, &packed::current(&checkpoint, dense, &options.cache_folder));
-    let bytes_to_pack = packed::bytes_to_pack(&checkpoint, dense, &options.cache_folder);
-    machine::check_disk(checks, &options.cache_folder, bytes_to_pack);
+    let fit = Fit::of(&checkpoint, options);
+    let shares: Vec<Share> = match &fit {
+        Ok(fit) => fit.local_shares().collect(),
+        Err(error) if options.parallel.is_split() => {
+            checks.add(Check::Group, Verdict::Failed, error);
+            return None;
+        }
+        Err(_) => vec![Share::WHOLE],
+    };
+    let folder = &options.cache_folder;
+    let seals: Vec<Seal> =
+        shares.iter().flat_map(|&share| packed::current(&checkpoint, dense, share, folder)).collect();
+    check_digests(checks, &seals);
+    let bytes_to_pack =
+        shares.iter().map(|&share| packed::bytes_to_pack(&checkpoint, dense, share, folder)).sum();
+    machine::check_disk(checks, folder, bytes_to_pack);
     if !has_device {
         return None;
     }
-    let plan = MemoryPlan::new(&checkpoint, options).and_then(|plan| plan.check().map(|()| plan));
-    checks.record(Check::Memory, plan, |plan| {
-        format!("the model takes {}, and fits", Size(plan.total_bytes()))
+    let fit = fit.and_then(|fit| Ok(fit.check().map(|()| fit)?));
+    let place = if options.parallel.is_split() { " on its first rank" } else { "" };
+    checks.record(Check::Memory, fit, |fit| {
+        format!("the model takes {}{place}, and fits", Size(fit.footprint().total))
     })?;
     Some(Loadable { checkpoint, tokenizer })
 }

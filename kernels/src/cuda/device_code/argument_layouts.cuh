@@ -59,6 +59,12 @@ OFFSET(Norm, term_count, 60);
 OFFSET(Norm, starts_from_zero, 64);
 OFFSET(Norm, epsilon, 68);
 
+SIZE(JoinLogits, 24);
+OFFSET(JoinLogits, gathered, 0);
+OFFSET(JoinLogits, logits, 8);
+OFFSET(JoinLogits, scanned_rows, 16);
+OFFSET(JoinLogits, logits_stride, 20);
+
 SIZE(Gather, 32);
 OFFSET(Gather, sources, 0);
 OFFSET(Gather, from, 8);

@@ -3,12 +3,13 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::{io, thread};
 
-use anyhow::{bail, ensure};
-use gptoss_engine::packed::{self, Seal};
+use super::{Seal, verify};
 
-use super::machine::TICK;
+/// How often to look whether a seal is in doubt.
+const POLL: Duration = Duration::from_millis(200);
 
 /// What the checks of one loaded model have found.
 pub struct Audit {
@@ -29,17 +30,19 @@ impl Audit {
     }
 
     /// Reads the whole copy. It fails if that is damaged, or if the model is unloaded first.
-    pub fn check(&self) -> anyhow::Result<()> {
-        let outcome = packed::verify(&self.seals, || !self.is_over());
+    pub fn check(&self) -> Result<(), String> {
+        let outcome = verify(&self.seals, || !self.is_over());
         // A file that another program has written to ends the process at the next step, and is not repaired under it.
-        self.seals.iter().try_for_each(Seal::check)?;
+        self.seals.iter().try_for_each(Seal::check).map_err(|error| error.to_string())?;
         if let Err(damage) = outcome {
             self.damage.get_or_init(|| damage.to_string());
         }
         if let Some(damage) = self.damage() {
-            bail!("{damage}; the daemon is packing it again");
+            return Err(format!("{damage}; the daemon is packing it again"));
         }
-        ensure!(!self.is_over(), "the model was unloaded during the check; try again");
+        if self.is_over() {
+            return Err("the model was unloaded during the check; try again".into());
+        }
         self.has_passed.store(true, Ordering::Relaxed);
         tracing::info!("the kernel-ready copy matches its digests");
         Ok(())
@@ -51,11 +54,11 @@ impl Audit {
 
     fn check_whenever_due(&self) {
         yield_to_all_other_work();
-        // The supervisor learns of damage from `Self::damage`.
+        // Whoever holds the model learns of damage from `Self::damage`.
         while self.check().is_ok() {
             // `count` takes the doubt of every seal, so that one event leads to one check.
             while !self.is_over() && self.seals.iter().filter(|seal| seal.take_doubt()).count() == 0 {
-                thread::sleep(TICK);
+                thread::sleep(POLL);
             }
         }
     }

@@ -1,0 +1,249 @@
+//! The leader's links to its ranks: starting them, sending orders, waiting for answers, and ending them.
+
+use std::io;
+use std::net::{TcpStream, ToSocketAddrs};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Child;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use gptoss_kernels::DeviceError;
+use socket2::Socket;
+
+use super::handshake::{self, HandshakeError, Request};
+use super::link::{self, Frame, Link};
+use super::messages::{Answer, Order, Report};
+use super::{Post, Secret};
+use crate::options::Options;
+use crate::packed::PackError;
+use crate::plan::PlanError;
+use crate::progress::{LoadStage, Progress};
+use crate::source::LoadError;
+
+/// How long a worker has to accept a connection, and to answer each message of the handshake.
+const TIME_TO_GREET: Duration = Duration::from_secs(5);
+/// How often a wait looks whether its load has been cancelled.
+const POLL: Duration = Duration::from_millis(100);
+
+/// Tells whether a group has broken, even while it has no work. Clones are of the same group.
+#[derive(Clone, Default)]
+pub struct GroupHealth(Arc<OnceLock<String>>);
+
+impl GroupHealth {
+    /// The first thing that went wrong.
+    pub fn fault(&self) -> Option<&str> {
+        self.0.get().map(String::as_str)
+    }
+
+    /// Gives the first fault, which may be an earlier one than `error`.
+    pub(super) fn record(&self, error: &LoadError) -> &str {
+        self.0.get_or_init(|| error.to_string())
+    }
+}
+
+struct Rank {
+    /// Such as `rank 1 on spark2:8100`.
+    name: String,
+    link: Link,
+    reader: JoinHandle<()>,
+    /// `None` for a rank on a worker.
+    process: Option<Child>,
+}
+
+/// A rank's answer, or the error that ends its group.
+type Outcome = Result<(usize, Answer), LoadError>;
+
+/// Dropping it ends every rank, and waits until their memory is free.
+pub struct Ranks {
+    ranks: Vec<Rank>,
+    outcomes: Receiver<Outcome>,
+    pub health: GroupHealth,
+    pub timeout: Duration,
+    progress: Progress,
+}
+
+fn lost(problem: String) -> LoadError {
+    DeviceError::RankLost(problem).into()
+}
+
+impl Ranks {
+    /// This machine's ranks come first. `checkpoint` is `None` for random weights.
+    pub fn start(options: &Options, checkpoint: Option<&Path>) -> Result<Self, LoadError> {
+        // A worker that is away shows before any process is started.
+        let workers = connect_to_workers(options, checkpoint)?;
+        let (sender, outcomes) = channel();
+        let mut ranks = Self {
+            ranks: Vec::new(),
+            outcomes,
+            health: GroupHealth::default(),
+            timeout: options.parallel.timeout,
+            progress: options.progress.clone(),
+        };
+        let unstarted =
+            |error| DeviceError::Failed(format!("cannot start a rank of the split model: {error}"));
+        for taken_gpus in 0..options.parallel.gpus {
+            let (socket, theirs) = UnixStream::pair().map_err(unstarted)?;
+            let post = Post::local(options, checkpoint, taken_gpus);
+            let process = post.start(&options.parallel.program, theirs.into()).map_err(unstarted)?;
+            ranks.add("this machine", socket.into(), Some(process), sender.clone()).map_err(unstarted)?;
+        }
+        for (address, stream) in workers {
+            ranks.add(address, stream.into(), None, sender.clone()).map_err(unstarted)?;
+        }
+        Ok(ranks)
+    }
+
+    fn add(
+        &mut self,
+        place: &str,
+        socket: Socket,
+        process: Option<Child>,
+        outcomes: Sender<Outcome>,
+    ) -> io::Result<()> {
+        let rank = self.ranks.len();
+        let name = format!("rank {rank} on {place}");
+        let is_remote = process.is_none();
+        let timeout = self.timeout;
+        let health = self.health.clone();
+        let progress = self.progress.clone();
+        let rank_name = name.clone();
+        let deliver = move |report: io::Result<Report>| {
+            let outcome = match report {
+                Ok(Report::Log { is_warning: true, text }) => return tracing::warn!("rank {rank}: {text}"),
+                Ok(Report::Log { is_warning: false, text }) => return tracing::info!("rank {rank}: {text}"),
+                Ok(Report::Stage(stage)) => return progress.pass_on(LoadStage::OfRank { rank, stage }),
+                Ok(Report::Answer(answer)) => Ok((rank, answer)),
+                Ok(Report::Failed(fault)) => Err(fault.into_error(&rank_name, is_remote)),
+                Err(error) => Err(lost(format!("{rank_name} {}", link::describe(&error, timeout)))),
+            };
+            // Nobody listens once the group is being ended.
+            let _ = outcomes.send(outcome.inspect_err(|error| _ = health.record(error)));
+        };
+        let (link, reader) = Link::start(socket, timeout, deliver)?;
+        self.ranks.push(Rank { name, link, reader, process });
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.ranks.len()
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.ranks.iter().map(|rank| rank.name.as_str()).collect()
+    }
+
+    /// A rank that cannot be written to shows as lost in the next wait, which has the cause in better words.
+    pub fn send(&self, ranks: std::ops::Range<usize>, order: &Order) -> Result<(), LoadError> {
+        let frame = Frame::of(order)
+            .map_err(|error| DeviceError::Failed(format!("cannot instruct a rank: {error}")))?;
+        // A worker's rank has the longest way to go, so it gets the order first.
+        self.ranks[ranks].iter().rev().for_each(|rank| _ = rank.link.send(&frame));
+        Ok(())
+    }
+
+    /// Waits for one answer from each of the first `count` ranks, for at most `limit` if there is one.
+    pub fn answers(&self, count: usize, limit: Option<Duration>) -> Result<Vec<Answer>, LoadError> {
+        let start = Instant::now();
+        let mut answers: Vec<Option<Answer>> = (0..count).map(|_| None).collect();
+        while let Some(missing) = answers.iter().position(Option::is_none) {
+            match self.outcomes.recv_timeout(POLL) {
+                Ok(outcome) => {
+                    let (rank, answer) = outcome?;
+                    *answers.get_mut(rank).ok_or_else(out_of_turn)? = Some(answer);
+                }
+                Err(RecvTimeoutError::Disconnected) => return Err(lost("every rank has ended".into())),
+                Err(RecvTimeoutError::Timeout) if self.progress.is_cancelled() => {
+                    return Err(PackError::Cancelled.into());
+                }
+                Err(RecvTimeoutError::Timeout) => {
+                    let Some(limit) = limit.filter(|&limit| start.elapsed() >= limit) else { continue };
+                    return Err(lost(format!(
+                        "{} has not answered in {limit:?}, so a GPU or the link between the ranks is taken to hang; if it \
+                         is only slow, raise parallel.timeout",
+                        self.ranks[missing].name
+                    )));
+                }
+            }
+        }
+        Ok(answers.into_iter().flatten().collect())
+    }
+
+    /// Sends every rank `order`, and waits for their answers.
+    pub fn ask(&self, order: &Order, limit: Option<Duration>) -> Result<Vec<Answer>, LoadError> {
+        self.send(0..self.len(), order)?;
+        self.answers(self.len(), limit)
+    }
+}
+
+pub fn out_of_turn() -> LoadError {
+    DeviceError::Internal("a rank has answered out of turn".into()).into()
+}
+
+/// Takes what `$pattern` binds from each of `$answers`, or returns an error if one is of another kind.
+macro_rules! expect_each {
+    ($answers:expr, $pattern:pat => $value:expr) => {
+        $answers
+            .into_iter()
+            .map(|answer| if let $pattern = answer { Some($value) } else { None })
+            .collect::<Option<Vec<_>>>()
+            .ok_or_else($crate::group::ranks::out_of_turn)?
+    };
+}
+pub(super) use expect_each;
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        for rank in &mut self.ranks {
+            // A rank ends its process when its link closes. One that has been stopped would not.
+            rank.link.close();
+            rank.process.iter_mut().for_each(|process| _ = process.kill());
+        }
+        for Rank { reader, process, .. } in self.ranks.drain(..) {
+            // A worker closes its end once the rank's process is gone. A silent link ends after the timeout.
+            let _ = reader.join();
+            process.into_iter().for_each(|mut process| _ = process.wait());
+        }
+    }
+}
+
+/// A stream for each GPU that each worker offers.
+fn connect_to_workers<'a>(
+    options: &'a Options,
+    checkpoint: Option<&Path>,
+) -> Result<Vec<(&'a str, TcpStream)>, LoadError> {
+    let mut streams = Vec::new();
+    for address in &options.parallel.workers {
+        let secret = Secret::read(&options.parallel.secret_file).map_err(PlanError::Setting)?;
+        let mut request = Request { checkpoint: checkpoint.map(Path::to_owned), taken_gpus: 0 };
+        let mut offered_gpus = 1;
+        while request.taken_gpus < offered_gpus {
+            let stream = connect(address).map_err(|error| {
+                lost(format!("cannot reach the worker {address}: {error}; start `gptoss worker` there, and open its port"))
+            })?;
+            offered_gpus = handshake::ask(&stream, &secret, &request).map_err(|error| match error {
+                HandshakeError::Refused(reason) => lost(format!("the worker {address} refuses: {reason}")),
+                HandshakeError::Link(error) => lost(format!(
+                    "the worker {address} {}; check that this is the port of `gptoss worker`",
+                    link::describe(&error, TIME_TO_GREET)
+                )),
+            })?;
+            streams.push((address.as_str(), stream));
+            request.taken_gpus += 1;
+        }
+    }
+    Ok(streams)
+}
+
+fn connect(address: &str) -> io::Result<TcpStream> {
+    let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
+    for resolved in address.to_socket_addrs()? {
+        outcome = outcome.or_else(|_: io::Error| TcpStream::connect_timeout(&resolved, TIME_TO_GREET));
+    }
+    let stream = outcome?;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(TIME_TO_GREET))?;
+    Ok(stream)
+}
