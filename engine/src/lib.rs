@@ -6,6 +6,7 @@ pub mod checkpoint;
 pub mod claims;
 pub mod comparison;
 pub mod constraint;
+pub mod container;
 pub mod convert;
 pub mod dense_choice;
 pub mod disk_cache;

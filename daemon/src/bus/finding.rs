@@ -1,12 +1,14 @@
 //! Finds the running daemons, and chooses the one that a command means.
 
+use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{anyhow, bail};
+use tokio::runtime::Runtime;
 use zbus::Connection;
 
 use super::client::Daemon;
-use super::{builder_for, connect_with_timeout, describe, has_session, names};
+use super::{builder_for, connect_with_timeout, describe, has_session, names, socket};
 use crate::settings::{Bus, DaemonName, Environment};
 
 /// No daemon runs, or none that the command means. Some commands then do without one.
@@ -14,16 +16,22 @@ use crate::settings::{Bus, DaemonName, Environment};
 #[error("{0}")]
 struct Absent(String);
 
-/// The caller's own daemons on the session bus, and then the services on the system bus.
+/// The caller's own daemons on the session bus, and then the services on the system bus. Where the environment names
+/// a folder of sockets, they are the daemons in there instead.
 pub struct Daemons {
     pub found: Vec<Daemon>,
     /// For each bus that has none, why.
     absences: Vec<String>,
+    /// What to do if there is none.
+    cure: &'static str,
 }
 
 impl Daemons {
     pub fn find(environment: &Environment) -> anyhow::Result<Self> {
         let runtime = Rc::new(tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+        if let Some(folder) = environment.path(socket::FOLDER_VARIABLE) {
+            return Ok(Self::on_sockets(&folder, &runtime));
+        }
         let mut found = Vec::new();
         let mut absences = Vec::new();
         for bus in [Bus::Session, Bus::System] {
@@ -39,7 +47,20 @@ impl Daemons {
                 Err(error) => absences.push(format!("{} cannot be reached: {error}", describe(bus))),
             }
         }
-        Ok(Self { found, absences })
+        let cure = "start one with `sudo systemctl start gptoss`, and see why it stopped with `journalctl -u gptoss`";
+        Ok(Self { found, absences, cure })
+    }
+
+    fn on_sockets(folder: &Path, runtime: &Rc<Runtime>) -> Self {
+        let mut found = Vec::new();
+        let mut absences = vec![format!("none answers on a socket in {}", folder.display())];
+        for name in socket::names_in(folder) {
+            match runtime.block_on(socket::connect(folder, &name)) {
+                Ok(connection) => found.push(Daemon::new(name, Bus::Off, connection, runtime.clone())),
+                Err(error) => absences.push(format!("that of {name} cannot be reached: {error}")),
+            }
+        }
+        Self { found, absences, cure: "run this beside the daemon and as its user, as `docker exec` does" }
     }
 
     /// The daemon named `wanted`. Without a name, it is the default daemon of the first bus that has any, or else
@@ -47,9 +68,9 @@ impl Daemons {
     pub fn choose(mut self, wanted: Option<&DaemonName>) -> anyhow::Result<Daemon> {
         let Some(is_service) = self.found.first().map(Daemon::is_service) else {
             bail!(Absent(format!(
-                "found no running gptoss ({}); start one with `sudo systemctl start gptoss`, and see why it \
-                 stopped with `journalctl -u gptoss`",
-                self.absences.join(", and ")
+                "found no running gptoss ({}); {}",
+                self.absences.join(", and "),
+                self.cure
             )));
         };
         let running = self.found.iter().map(|daemon| daemon.name.as_str()).collect::<Vec<_>>().join(", ");

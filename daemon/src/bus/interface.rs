@@ -52,7 +52,7 @@ impl Interface {
     }
 
     async fn authorize(&self, connection: &Connection, call: &Header<'_>) -> Result<()> {
-        // A session bus admits only its own user.
+        // A session bus admits only its own user, and a socket only that user and root.
         if self.bus == Bus::System { polkit::authorize(connection, call).await } else { Ok(()) }
     }
 

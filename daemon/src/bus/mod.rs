@@ -6,6 +6,7 @@ mod interface;
 mod names;
 mod polkit;
 mod rows;
+mod socket;
 
 use std::time::Duration;
 
@@ -28,6 +29,7 @@ const RECONNECT_DELAY: Duration = Duration::from_secs(3);
 fn bus_to_use(settings: &Settings) -> Bus {
     let environment = &settings.environment;
     match settings.service.bus {
+        _ if settings.service.socket_folder.0.is_some() => Bus::Off,
         Some(bus) => bus,
         // This comes first, because a user's own systemd starts services too, and gives them its session bus.
         None if has_session(environment) => Bus::Session,
@@ -57,11 +59,14 @@ async fn connect_with_timeout(builder: Builder<'_>) -> zbus::Result<Connection> 
 pub async fn offer(supervisor: Supervisor, ledger: Ledger, keys: Option<KeyFile>) {
     let settings = supervisor.settings();
     let bus = bus_to_use(&settings);
+    let interface = Interface { supervisor, ledger, keys, bus, name: settings.service.name.clone() };
+    if let Some(folder) = &settings.service.socket_folder.0 {
+        return socket::offer(folder, interface);
+    }
     if bus == Bus::Off {
         tracing::info!("serving without D-Bus, so `gptoss status` and its kin cannot reach this daemon");
         return;
     }
-    let interface = Interface { supervisor, ledger, keys, bus, name: settings.service.name.clone() };
     let connection = claim_name(&interface).await;
     tokio::spawn(stay_connected(interface, connection));
 }

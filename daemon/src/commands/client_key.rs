@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 
-use crate::keys::{self, FIRST_NAME, KeyFile, Keys};
+use crate::keys::{self, FIRST_NAME, KeyFile, Keys, given};
 use crate::settings::Settings;
 
 /// The variable in which clients get the API key. A name that starts with `GPTOSS_` would be taken for a setting.
@@ -23,7 +23,7 @@ impl ClientKey {
     /// That last one is never sent to a server that is not local.
     pub fn choose(settings: &Settings, name: Option<&str>, is_local: bool) -> anyhow::Result<Option<Self>> {
         if let Some(name) = name {
-            let secret = KeyFile::of(settings)?.show(name).context("cannot use --key")?;
+            let secret = given::secret_of(settings, name).context("cannot use --key")?;
             return Ok(Some(Self { secret, description: format!("the key {name}") }));
         }
         if let Some(secret) = settings.environment.text(KEY_VARIABLE) {
@@ -34,7 +34,7 @@ impl ClientKey {
     }
 
     fn usual(settings: &Settings) -> Option<Self> {
-        let mut secrets = KeyFile::of(settings).ok()?.list().ok()?;
+        let mut secrets = given::secrets(settings).ok()?;
         secrets.retain(|_, secret| secret.is_some());
         let hint = if secrets.len() > 1 { "; --key NAME takes another" } else { "" };
         let (name, secret) = secrets.remove_entry(FIRST_NAME).or_else(|| secrets.pop_first())?;

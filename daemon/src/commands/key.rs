@@ -6,7 +6,8 @@ use anyhow::Context;
 use clap::{Args, Subcommand};
 
 use super::{SettingsFlags, remark, say};
-use crate::keys::{self, Caps, FIRST_NAME, KeyFile};
+use crate::keys::{self, Caps, FIRST_NAME, KeyFile, given};
+use crate::settings::Settings;
 use crate::store;
 
 #[derive(Args)]
@@ -131,9 +132,13 @@ impl CapFlags {
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let settings = flags.settings.start()?;
     let file = KeyFile::of(&settings)?;
-    match flags.action.as_ref().unwrap_or(&Action::Show { name: None, all: false }) {
-        Action::Show { name: None, all } => list(&file, *all)?,
-        Action::Show { name: Some(name), .. } => say(file.show(name)?),
+    let action = flags.action.as_ref().unwrap_or(&Action::Show { name: None, all: false });
+    if let Action::Add { name, .. } | Action::Rotate { name, .. } | Action::Revoke { name } = action {
+        given::check_changeable(&settings, name)?;
+    }
+    match action {
+        Action::Show { name: None, all } => list(&settings, &file, *all)?,
+        Action::Show { name: Some(name), .. } => say(given::secret_of(&settings, name)?),
         Action::Add { name, secret } => {
             secret.provide(&format!("Added {name}."), |secret| file.add(name, secret))?;
         }
@@ -165,14 +170,14 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
 }
 
 /// Several keys are several people's, so their secrets are printed only with `all`.
-fn list(file: &KeyFile, all: bool) -> anyhow::Result<()> {
+fn list(settings: &Settings, file: &KeyFile, all: bool) -> anyhow::Result<()> {
     let keys = file.read()?.unwrap_or_default();
     let Some(width) = keys.iter().map(|key| key.name.len()).max() else {
         remark(format_args!("There are no keys in {}. To make one: gptoss key add NAME", file.0.display()));
         return Ok(());
     };
     if all || keys.iter().count() == 1 {
-        for (name, secret) in file.list()? {
+        for (name, secret) in given::secrets(settings)? {
             say(format_args!(
                 "{name:width$}  {}",
                 secret.as_deref().unwrap_or("(only its hash is kept here)")

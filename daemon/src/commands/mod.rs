@@ -9,6 +9,7 @@ mod control;
 mod disk;
 mod doctor;
 mod flags;
+mod health;
 mod key;
 mod manual;
 mod plan;
@@ -85,6 +86,8 @@ enum Command {
     Rm(disk::RemoveFlags),
     /// Show what the running daemon is doing
     Status(status::Flags),
+    /// Exit with status 0 if the running daemon can serve, and otherwise say why not
+    Health(health::Flags),
     /// Show what each key has used on each day
     Usage(team::UsageFlags),
     /// List the requests that are open, without their prompts
@@ -184,6 +187,7 @@ fn execute(command: Command, load_model: LoadModel) -> anyhow::Result<()> {
         Command::Models(flags) => disk::list(&flags),
         Command::Rm(flags) => disk::remove(&flags),
         Command::Status(flags) => status::run(&flags),
+        Command::Health(flags) => health::run(&flags),
         Command::Usage(flags) => team::usage(&flags),
         Command::Requests(flags) => team::requests(&flags),
         Command::Cancel(flags) => team::cancel(&flags),

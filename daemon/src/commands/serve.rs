@@ -11,12 +11,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::{LoadModel, ServeFlags, say, shell_word};
 use crate::api::ApiState;
-use crate::bus;
 use crate::ledger::Ledger;
 use crate::model_slot::{ModelSlot, STOPPING};
 use crate::server::{self, Access, HttpServer};
 use crate::settings::Settings;
 use crate::supervisor::{Hooks, Supervisor, systemd, usage};
+use crate::{bus, keys};
 
 /// When a stop ends requests with an error, this is the time that the error has to reach their clients.
 const TIME_TO_SEND_ERRORS: Duration = Duration::from_secs(2);
@@ -57,14 +57,17 @@ async fn serve(
     load_model: LoadModel,
 ) -> anyhow::Result<()> {
     let mut signals = Signals::listen().context("cannot listen for signals")?;
-    // The port comes first, so that nobody learns that it is taken only after a long load.
+    keys::given::install(&settings)?;
+    let access = Access::from(&settings);
+    // A server that may not be open to the network must not listen there even for a moment.
+    access
+        .check(inherited.as_ref().map_or(Ok(settings.server.listen), std::net::TcpListener::local_addr)?)?;
+    // The port comes before the model, so that nobody learns that it is taken only after a long load.
     let listener = match inherited {
         Some(listener) => TcpListener::from_std(listener)?,
         None => bind(settings.server.listen)?,
     };
     let address = listener.local_addr()?;
-    let access = Access::from(&settings);
-    access.check(address)?;
     tracing::info!("listening on {}", access.url(address));
 
     let slot = api.slot().clone();

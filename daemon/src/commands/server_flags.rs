@@ -4,6 +4,7 @@ use anyhow::ensure;
 use clap::Args;
 
 use super::{DaemonFlag, SettingsFlags, client_key};
+use crate::bus::Daemon;
 use crate::server::Access;
 use crate::settings::Settings;
 
@@ -37,6 +38,14 @@ fn base_url(text: &str) -> anyhow::Result<String> {
     Ok(text.trim_end_matches('/').trim_end_matches("/v1").to_owned())
 }
 
+/// The base URL of this machine's server. A running daemon knows it better than the settings, which lack its flags.
+pub fn local_url(daemon: Option<&Daemon>, settings: &Settings) -> String {
+    match daemon.and_then(|daemon| daemon.status().ok()) {
+        Some(status) => status.observed.url,
+        None => Access::from(settings).local_url(settings.server.listen),
+    }
+}
+
 impl ServerFlags {
     pub fn find(&self) -> anyhow::Result<(Settings, Server)> {
         let settings = self.settings.read()?;
@@ -45,12 +54,7 @@ impl ServerFlags {
             Err(_) if self.url.is_some() && self.daemon.daemon.is_none() => None,
             outcome => outcome?,
         };
-        let status = daemon.and_then(|daemon| daemon.status().ok());
-        let url = match (&self.url, &status) {
-            (Some(url), _) => url.clone(),
-            (None, Some(status)) => status.observed.url.clone(),
-            (None, None) => Access::from(&settings).local_url(settings.server.listen),
-        };
+        let url = self.url.clone().unwrap_or_else(|| local_url(daemon.as_ref(), &settings));
         Ok((settings, Server { url, is_local: self.url.is_none() }))
     }
 }

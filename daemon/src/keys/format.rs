@@ -75,8 +75,11 @@ pub fn write(path: &Path, mut tables: Tables, mode: u32) -> anyhow::Result<()> {
 
 pub fn failed(verb: &str, path: &Path, error: &std::io::Error) -> anyhow::Error {
     let cure = match error.kind() {
-        ErrorKind::PermissionDenied => "check its owner and mode, or use sudo",
-        _ => "check it, or set server.keys to another file",
+        ErrorKind::PermissionDenied => {
+            let user = rustix::process::geteuid().as_raw();
+            format!("check that its owner and mode, and its folder's, let uid {user} {verb} it, or use sudo")
+        }
+        _ => "check it, or set server.keys to another file".into(),
     };
     anyhow!("cannot {verb} {}: {error}; {cure}", path.display())
 }

@@ -3,13 +3,14 @@
 
 mod caps;
 mod format;
+pub mod given;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
@@ -17,7 +18,7 @@ use crate::settings::{Settings, SettingsError, did_you_mean};
 pub use caps::Caps;
 use format::Tables;
 
-/// The name of the key that the package makes.
+/// The name of the key that the package makes, or that the settings give.
 pub const FIRST_NAME: &str = "default";
 const MAX_NAME_BYTES: usize = 64;
 /// Anyone on the machine may read the hashes, so a secret must be too long to guess from its hash.
@@ -84,12 +85,7 @@ impl Keys {
     }
 
     fn check_new_secret(&self, secret: &str) -> anyhow::Result<()> {
-        ensure!(
-            SECRET_BYTES.contains(&secret.len()) && secret.bytes().all(|byte| byte.is_ascii_graphic()),
-            "a key must be {} to {} ASCII characters without spaces; leave out --stdin to have one made",
-            SECRET_BYTES.start(),
-            SECRET_BYTES.end()
-        );
+        ensure!(is_secret(secret), "{}; leave out --stdin to have one made", rule_for_secrets());
         if let Some(other) = self.with_secret(secret.as_bytes()) {
             bail!("that key is here already, as {}; a key has one name", other.name);
         }
@@ -146,14 +142,6 @@ impl KeyFile {
             (key.name, secret)
         };
         Ok(keys.into_iter().map(entry).collect())
-    }
-
-    pub fn show(&self, name: &str) -> anyhow::Result<String> {
-        self.read()?.unwrap_or_default().require(name)?;
-        let secret = self.list()?.remove(name).flatten();
-        secret.with_context(|| {
-            format!("only the hash of {name} is kept here; `gptoss key rotate {name}` gives it a new secret")
-        })
     }
 
     pub fn add(&self, name: &str, secret: &str) -> anyhow::Result<()> {
@@ -250,6 +238,18 @@ impl KeyFile {
         };
         locked().map_err(|error| format::failed("change", &self.0, &error))
     }
+}
+
+fn is_secret(text: &str) -> bool {
+    SECRET_BYTES.contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+fn rule_for_secrets() -> String {
+    format!(
+        "a key must be {} to {} ASCII characters without spaces",
+        SECRET_BYTES.start(),
+        SECRET_BYTES.end()
+    )
 }
 
 pub fn is_name(name: &str) -> bool {

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::fmt;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -83,6 +84,21 @@ impl ModelStore {
             .find_map(|place| whole_checkpoint(place))
     }
 
+    /// A cache that is mounted into a container often belongs to another user, and then only looks empty.
+    pub(super) fn warn_of_unreadable_cache(&self, model: &HubModel) {
+        let (HubModel::Repository(repository), Some(cache)) = (model, &self.hugging_face_cache) else {
+            return;
+        };
+        let listing = std::fs::read_dir(folder_in_cache(cache, repository).join("snapshots"));
+        if listing.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+            let user = rustix::process::geteuid().as_raw();
+            let cache = cache.display();
+            tracing::warn!(
+                "cannot look for {model} in {cache}; to use a copy in there, let uid {user} read it"
+            );
+        }
+    }
+
     /// The gpt-oss that was installed last. A draft model does not count.
     pub(super) fn newest(&self) -> Option<Installed> {
         let entries = std::fs::read_dir(&self.folder).ok()?.flatten();
@@ -138,9 +154,13 @@ impl fmt::Display for ModelStore {
     }
 }
 
+fn folder_in_cache(cache: &Path, repository: &Repository) -> PathBuf {
+    cache.join(format!("models--{}", repository.folder_name()))
+}
+
 /// A repository's snapshots in the Hugging Face cache: that of the main branch, and then the others, newest first.
 pub(super) fn snapshots(cache: &Path, repository: &Repository) -> Vec<PathBuf> {
-    let root = cache.join(format!("models--{}", repository.folder_name()));
+    let root = folder_in_cache(cache, repository);
     let main = std::fs::read_to_string(root.join("refs/main")).unwrap_or_default();
     let Ok(entries) = std::fs::read_dir(root.join("snapshots")) else { return Vec::new() };
     let mut entries: Vec<_> = entries.flatten().collect();

@@ -46,7 +46,10 @@ pub fn select_replacing(
     let store = ModelStore::new(settings)?;
     match store.find(model) {
         Some(installed) => Ok(installed),
-        None if missing == Missing::Pull => store.pull(model),
+        None if missing == Missing::Pull => {
+            store.warn_of_unreadable_cache(model);
+            store.pull(model)
+        }
         None => Err(not_installed(model, &store, settings).into()),
     }
 }

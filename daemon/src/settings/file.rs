@@ -6,6 +6,7 @@ use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
 
+use super::TABLE;
 use super::value::Written;
 
 /// This is far above any real file. It stops a wrong path from filling memory.
@@ -122,11 +123,17 @@ fn cure(line: &str, message: &str) -> String {
     match code.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
         Some((_, "")) => "give a value, or remove the line".into(),
         Some((_, value)) if value.contains('\\') => "put text with backslashes in single quotes".into(),
+        Some((key, _)) if is_secret(key) => "put the value in straight double quotes".into(),
         Some((key, value)) if !value.contains(['"', '\'', '[', '{']) => {
             format!("put the value in quotes: {key} = {value:?}")
         }
         _ => "each line is a [section], a # comment or key = \"value\"".into(),
     }
+}
+
+/// Whether `key`, with or without its section, names a setting whose value must not be repeated.
+fn is_secret(key: &str) -> bool {
+    TABLE.iter().any(|row| row.is_secret && row.name.ends_with(key))
 }
 
 fn is_invisible(character: char) -> bool {

@@ -23,6 +23,8 @@ pub struct Row {
     pub values: fn() -> String,
     /// See [`Value::MAY_HOLD_SECRET`].
     pub(super) may_hold_secret: bool,
+    /// See [`Value::IS_SECRET`].
+    pub(super) is_secret: bool,
     /// The lines of the row's doc comment, joined.
     pub(super) doc_comment: &'static str,
     /// Parses a value into the setting's field. An error says what to write instead.
@@ -91,6 +93,7 @@ macro_rules! settings_table {
             example: concat!($($example)?),
             values: <$Type as super::value::Value>::summary,
             may_hold_secret: <$Type as super::value::Value>::MAY_HOLD_SECRET,
+            is_secret: <$Type as super::value::Value>::IS_SECRET,
             doc_comment: concat!($($doc),+),
             assign: |settings, written, context| {
                 settings.$section.$field = super::value::Value::read(written, context)?;

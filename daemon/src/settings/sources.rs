@@ -40,15 +40,19 @@ impl fmt::Display for Origin {
 }
 
 /// A value that replaced a setting's default.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Given {
     pub name: &'static str,
     pub(super) value: Written,
+    is_secret: bool,
     pub origin: Origin,
 }
 
 impl fmt::Display for Given {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_secret {
+            return write!(out, "{} (from {}; its value is not shown)", self.name, self.origin);
+        }
         write!(out, "{} = {} (from {})", self.name, self.value, self.origin)
     }
 }
@@ -129,6 +133,15 @@ fn default_file(environment: &Environment) -> Option<PathBuf> {
     file.symlink_metadata().is_ok().then_some(file)
 }
 
+/// Kubernetes gives each pod variables for every Service beside it. Those of a Service whose name starts with `gptoss`,
+/// such as `GPTOSS_SERVICE_HOST` and `GPTOSS_PORT_8000_TCP`, only look like misspelt settings.
+fn is_service_link(variable: &str, environment: &Environment) -> bool {
+    const ENDINGS: [&str; 3] = ["_SERVICE_HOST", "_SERVICE_PORT", "_PORT"];
+    let mut services = environment.iter().filter_map(|(name, _)| name.strip_suffix("_SERVICE_HOST"));
+    let is_of = |service| ENDINGS.iter().any(|ending| variable.starts_with(&format!("{service}{ending}")));
+    environment.text("KUBERNETES_SERVICE_HOST").is_some() && services.any(is_of)
+}
+
 /// Applies one source after another, and collects the problems so that all can be reported at once.
 struct SettingsBuilder {
     settings: Settings,
@@ -164,6 +177,9 @@ impl SettingsBuilder {
             let Some(suffix) = variable.strip_prefix(VARIABLE_PREFIX) else { continue };
             let origin = Origin::Variable(variable.to_owned());
             let Some(row) = TABLE.iter().find(|row| row.variable() == variable) else {
+                if is_service_link(variable, context.environment) {
+                    continue;
+                }
                 let as_name = suffix.replacen('_', ".", 1);
                 let cure = suggestion(&as_name, Row::variable);
                 self.report(&origin, format!("this variable is no setting; {cure}"));
@@ -186,7 +202,7 @@ impl SettingsBuilder {
             return self.report(&origin, format!("{name} cannot be {shown}: {cure}"));
         }
         self.settings.given.retain(|given| given.name != row.name);
-        self.settings.given.push(Given { name: row.name, value, origin });
+        self.settings.given.push(Given { name: row.name, value, is_secret: row.is_secret, origin });
     }
 
     fn report(&mut self, origin: &Origin, problem: impl fmt::Display) {

@@ -31,6 +31,7 @@ use super::model_name::ModelName;
 use super::network::{Bus, Hosts, Origins, Workers};
 use super::quantity::{Bytes, LoopTokens, Period, Share, StoreSize, UpTo};
 use super::row::settings_table;
+use super::secret::Secret;
 use super::tool_servers::ToolServers;
 use super::upstream_models::UpstreamModels;
 use super::value::PathOrNone;
@@ -136,7 +137,7 @@ settings_table! {
         requests: Option<Bytes> = "auto", on Reload;
         /// This much of the available memory is left to the rest of the system.
         reserve: Option<Bytes> = "auto", on Reload;
-        /// The model is unloaded while the machine has less memory available than this, and 0 turns that off.
+        /// The model is unloaded while the machine or the container has less memory available than this, and 0 turns that off.
         /// `auto` is a fiftieth of the memory, but at most 2 GiB and at most half of `memory.reserve`.
         floor: Option<Bytes> = "auto", on Reload;
     }
@@ -213,6 +214,10 @@ settings_table! {
         /// `gptoss key` keeps the hashes of the API keys in this file. `auto` is `keys` beside the settings
         /// file, or `~/.config/gptoss/keys` if there is none.
         keys: Option<PathBuf> = "auto", on Restart;
+        /// The API key named `default` is this one, of 24 characters or more. Each start adds or rotates it.
+        api_key: Secret = "none", on Restart;
+        /// This file holds that key instead, as a container's secret does.
+        api_key_file: PathOrNone = "none", on Restart;
         /// Requests need an API key. `auto` asks for one beyond loopback, or once there are any keys. `false`
         /// lets in anyone who can reach the port.
         require_key: Option<bool> = "auto", on Restart;
@@ -242,6 +247,9 @@ settings_table! {
         /// The daemon takes commands on this D-Bus. `auto` is the session bus if there is one, and otherwise
         /// the system bus for a service.
         bus: Option<Bus> = "auto", on Restart;
+        /// The daemon takes commands on a socket in this folder instead of a bus. Commands look for it only
+        /// where the variable `GPTOSS_SERVICE_SOCKET_FOLDER` says.
+        socket_folder: PathOrNone = "none", on Restart;
         /// Commands reach the daemon under this name, with `--daemon`. Each daemon on a machine needs its own.
         name: DaemonName = "default", on Restart, example r#""20b""#;
     }

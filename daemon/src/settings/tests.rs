@@ -341,3 +341,19 @@ fn no_damage_to_a_file_makes_the_reader_panic_or_lose_its_place() {
         }
     }
 }
+
+#[test]
+fn the_variables_that_kubernetes_sets_for_a_service_are_not_taken_for_settings() {
+    let links = [
+        ("GPTOSS_SERVICE_HOST", "10.0.0.1"),
+        ("GPTOSS_SERVICE_PORT_HTTP", "8000"),
+        ("GPTOSS_PORT_8000_TCP_ADDR", "10.0.0.1"),
+        ("GPTOSS_120B_SERVICE_HOST", "10.0.0.2"),
+        ("GPTOSS_120B_PORT", "tcp://10.0.0.2:8000"),
+    ];
+    assert_refused(load("", &links, &[]), &["GPTOSS_SERVICE_HOST: this variable is no setting"]);
+    let in_a_pod = [&links[..], &[("KUBERNETES_SERVICE_HOST", "10.0.0.3")]].concat();
+    assert_eq!(load("", &in_a_pod, &[]).err(), None);
+    let misspelt = [&in_a_pod[..], &[("GPTOSS_SERVER_PORT", "1")]].concat();
+    assert_refused(load("", &misspelt, &[]), &["GPTOSS_SERVER_PORT: this variable is no setting"]);
+}

@@ -1,17 +1,14 @@
 //! The models that other servers run, as `upstream.models` gives them.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::PathBuf;
 
 use url::Url;
 
 use super::SettingsError;
+use super::secret::read_secret_file;
 use super::value::{Context, Invalid, Value, Written};
 
 const MAX_NAME_BYTES: usize = 200;
-/// Servers take no longer header than this.
-const MAX_KEY_FILE_BYTES: u64 = 8 << 10;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct UpstreamModel {
@@ -70,20 +67,9 @@ impl UpstreamModel {
     /// Reads the file anew, so that a changed key holds from the next request on.
     pub fn read_key(&self) -> Result<Option<String>, String> {
         let Some(path) = &self.key_file else { return Ok(None) };
-        let fault = |problem: &str| {
+        read_secret_file(path).map(Some).map_err(|problem| {
             format!("upstream.models: the key_file of {}, {}, {problem}", self.name, path.display())
-        };
-        let mut bytes = Vec::new();
-        let read =
-            File::open(path).and_then(|file| file.take(MAX_KEY_FILE_BYTES + 1).read_to_end(&mut bytes));
-        read.map_err(|error| fault(&format!("cannot be read: {error}; let the daemon's user read it")))?;
-        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        let key = text.trim();
-        let is_one_word = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
-        if !is_one_word || bytes.len() as u64 > MAX_KEY_FILE_BYTES {
-            return Err(fault("must hold the key and nothing else"));
-        }
-        Ok(Some(key.to_owned()))
+        })
     }
 }
 

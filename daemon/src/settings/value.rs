@@ -99,6 +99,8 @@ pub enum Invalid {
 pub trait Value: Sized {
     /// Whether people put a secret into such a value by mistake. An error then does not repeat the value.
     const MAY_HOLD_SECRET: bool = false;
+    /// Whether even a valid value must stay out of the log.
+    const IS_SECRET: bool = false;
 
     /// Names the values in a few words of Markdown, for the manual's table and the example file.
     fn summary() -> String;

@@ -181,7 +181,7 @@ impl Machine {
     }
 
     pub(super) fn may_retry(&self, retry: &Retry) -> bool {
-        let has_room = |bytes| Memory::now(&self.settings).is_none_or(|memory| memory.has_room_for(bytes));
+        let has_room = |bytes| Memory::now(&self.settings).iter().all(|memory| memory.has_room_for(bytes));
         retry.not_before <= Instant::now() && self.yielded_bytes.is_none_or(has_room)
     }
 
@@ -281,7 +281,8 @@ impl Machine {
 
     /// Notes how much memory the model gave back, so that it returns only when that much is spare.
     fn note_yield(&mut self, before: Memory, planned_bytes: u64) {
-        let available_now = Memory::now(&self.settings).map_or(0, |memory| memory.available);
+        let now = Memory::now(&self.settings).into_iter().find(|memory| memory.scope == before.scope);
+        let available_now = now.map_or(0, |memory| memory.available);
         self.yielded_bytes = Some(memory::given_back(before.available, available_now, planned_bytes));
     }
 

@@ -1,8 +1,9 @@
-//! How much memory the machine has left, and giving a model's memory back to it.
+//! How much memory the machine and the container have left, and giving a model's memory back.
 
 use std::fs;
 
 use gptoss_engine::checkpoint::Checkpoint;
+use gptoss_engine::container::ContainerMemory;
 use gptoss_engine::packed;
 use gptoss_engine::units::Size;
 use rustix::fs::{Advice, fadvise};
@@ -12,33 +13,32 @@ use crate::settings::{Bytes, Settings};
 
 const MAX_DEFAULT_FLOOR: u64 = 2 << 30;
 
+/// Whose memory can run out. Each has its own floor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Scope {
+    Machine,
+    Container,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Memory {
+    pub scope: Scope,
     pub available: u64,
     /// The model is unloaded when less than this is available.
     pub floor: u64,
 }
 
 impl Memory {
-    /// Returns `None` if `/proc/meminfo` cannot be read.
-    pub fn now(settings: &Settings) -> Option<Self> {
-        let floor = settings.memory.floor.map(|Bytes(bytes)| bytes);
-        let reserve = settings.memory.reserve.map(|Bytes(bytes)| bytes);
-        Self::parse(&fs::read_to_string("/proc/meminfo").ok()?, floor, reserve)
-    }
-
-    fn parse(meminfo: &str, floor: Option<u64>, reserve: Option<u64>) -> Option<Self> {
-        let bytes_of = |name: &str| {
-            let figure = meminfo.lines().find_map(|line| line.strip_prefix(name))?;
-            let kibibytes: u64 = figure.trim().strip_suffix(" kB")?.parse().ok()?;
-            Some(kibibytes * 1024)
-        };
-        let mut default_floor = (bytes_of("MemTotal:")? / 50).min(MAX_DEFAULT_FLOOR);
-        if let Some(reserve) = reserve {
-            // The floor stays well under the reserve, so that a model whose plan fits does not unload itself.
-            default_floor = default_floor.min(reserve / 2);
+    /// The machine's memory, and the container's if that has a limit. It is empty if `/proc/meminfo` cannot be read.
+    pub fn now(settings: &Settings) -> Vec<Self> {
+        let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+        let Some((total, available)) = total_and_available(&meminfo) else { return Vec::new() };
+        let mut scopes = vec![Self { scope: Scope::Machine, available, floor: floor(total, settings) }];
+        if let Some(ContainerMemory { limit, available }) = ContainerMemory::now(total) {
+            scopes.push(Self { scope: Scope::Container, available, floor: floor(limit, settings) });
         }
-        Some(Self { available: bytes_of("MemAvailable:")?, floor: floor.unwrap_or(default_floor) })
+        scopes
     }
 
     /// Whether taking `bytes` would leave 1.5 times the floor. Without that margin, a model would be loaded and
@@ -48,16 +48,37 @@ impl Memory {
     }
 }
 
+fn total_and_available(meminfo: &str) -> Option<(u64, u64)> {
+    let bytes_of = |name: &str| {
+        let figure = meminfo.lines().find_map(|line| line.strip_prefix(name))?;
+        let kibibytes: u64 = figure.trim().strip_suffix(" kB")?.parse().ok()?;
+        Some(kibibytes * 1024)
+    };
+    Some((bytes_of("MemTotal:")?, bytes_of("MemAvailable:")?))
+}
+
+/// The floor of a machine or a container that has `total` bytes of memory.
+fn floor(total: u64, settings: &Settings) -> u64 {
+    let default = (total / 50).min(MAX_DEFAULT_FLOOR);
+    match (settings.memory.floor, settings.memory.reserve) {
+        (Some(Bytes(floor)), _) => floor,
+        // The floor stays well under the reserve, so that a model whose plan fits does not unload itself.
+        (None, Some(Bytes(reserve))) => default.min(reserve / 2),
+        (None, None) => default,
+    }
+}
+
 /// The state of the memory, if less than the floor is available.
 pub fn shortage(settings: &Settings) -> Option<Memory> {
-    Memory::now(settings).filter(|memory| memory.available < memory.floor)
+    Memory::now(settings).into_iter().find(|memory| memory.available < memory.floor)
 }
 
 /// A load cannot begin or go on.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the machine has only {} of memory available, below the memory.floor of {}; stop other jobs, or lower \
+    "the {} has only {} of memory available, below the memory.floor of {}; stop other jobs, or lower \
      memory.floor",
+    .0.scope,
     Size(.0.available),
     Size(.0.floor)
 )]
@@ -109,8 +130,13 @@ mod tests {
     #[test]
     fn the_default_floor_is_2_gib_on_a_spark_and_never_over_half_the_reserve() {
         let spark = "MemTotal:       126877696 kB\nMemFree:  5 kB\nMemAvailable:   1048576 kB\n";
-        assert_eq!(Memory::parse(spark, None, None), Some(Memory { available: 1 << 30, floor: 2 << 30 }));
-        assert_eq!(Memory::parse(spark, None, Some(1 << 30)).unwrap().floor, 512 << 20);
-        assert_eq!(Memory::parse(spark, Some(0), None).unwrap().floor, 0);
+        let (total, available) = total_and_available(spark).unwrap();
+        assert_eq!(available, 1 << 30);
+        let mut settings = Settings::defaults(Default::default());
+        assert_eq!(floor(total, &settings), 2 << 30);
+        settings.memory.reserve = Some(Bytes(1 << 30));
+        assert_eq!(floor(total, &settings), 512 << 20);
+        settings.memory.floor = Some(Bytes(0));
+        assert_eq!(floor(total, &settings), 0);
     }
 }

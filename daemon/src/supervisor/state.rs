@@ -203,8 +203,9 @@ impl FreeCause {
             Self::Damage => "the model's kernel-ready copy was damaged, and is being packed again".into(),
             Self::RankLost(fault) => format!("{fault}; the ranks are started again"),
             Self::LowMemory { before, .. } => format!(
-                "the model was unloaded because the machine had only {} of memory available, below the \
+                "the model was unloaded because the {} had only {} of memory available, below the \
                  memory.floor of {}; it is loaded again once there is room",
+                before.scope,
                 Size(before.available),
                 Size(before.floor)
             ),

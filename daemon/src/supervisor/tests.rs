@@ -43,7 +43,7 @@ async fn a_load_gives_way_when_memory_falls_below_the_floor() {
     state = machine.transition(state, inbox.recv().await.unwrap()).unwrap();
     assert!(matches!(state, State::Loading(_)));
 
-    let shortage = Some(Memory { available: 1 << 20, floor: 2 << 20 });
+    let shortage = Some(Memory { scope: super::memory::Scope::Machine, available: 1 << 20, floor: 2 << 20 });
     state = machine.transition(state, Event::Tick { shortage }).unwrap();
     drop(lock);
     while !state.is_settled() {

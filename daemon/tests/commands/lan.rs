@@ -16,12 +16,13 @@ use crate::finding::write_checkpoint;
 use crate::user::{BINARY, Running, User};
 
 const KEYS: &str = ".config/gptoss/keys";
-const SERVE: &str = "serve --model tiny --listen 127.0.0.1:0 --set kernels.threads=1 --set model.context=512";
-const TLS: &str = "--set tls.certificate=cert.pem --set tls.key=key.pem";
+pub const SERVE: &str =
+    "serve --model tiny --listen 127.0.0.1:0 --set kernels.threads=1 --set model.context=512";
+pub const TLS: &str = "--set tls.certificate=cert.pem --set tls.key=key.pem";
 const HEALTH: &str = "GET /health HTTP/1.0\r\n\r\n";
 
 /// Gives the address too.
-fn serve(user: &User, flags: &str) -> (Running, String) {
+pub fn serve(user: &User, flags: &str) -> (Running, String) {
     write_checkpoint(&user.path("tiny"));
     ready(user.start(format!("{SERVE} {flags}").trim()))
 }
@@ -32,17 +33,17 @@ fn ready(mut server: Running) -> (Running, String) {
     (server, address)
 }
 
-fn exchange(mut stream: impl Read + Write, request: &str) -> String {
+pub fn exchange(mut stream: impl Read + Write, request: &str) -> String {
     let mut answer = String::new();
     stream.write_all(request.as_bytes()).and_then(|()| stream.read_to_string(&mut answer)).unwrap();
     answer
 }
 
-fn connect(address: &str) -> TcpStream {
+pub fn connect(address: &str) -> TcpStream {
     TcpStream::connect(address).unwrap()
 }
 
-fn completion(key: &str, body: &str) -> String {
+pub fn completion(key: &str, body: &str) -> String {
     let headers = format!("Authorization: Bearer {key}\r\nContent-Length: {}", body.len());
     format!("POST /v1/completions?key={key} HTTP/1.0\r\n{headers}\r\n\r\n{body}")
 }
@@ -165,9 +166,9 @@ fn each_request_leaves_one_line_with_its_keys_name_and_never_a_key_or_a_prompt()
 }
 
 /// Self-signed for 127.0.0.1, by the Ed25519 keys whose 32 bytes are all 1 and all 2.
-const CERTIFICATES: [&str; 2] = [include_str!("seed-1.pem"), include_str!("seed-2.pem")];
+pub const CERTIFICATES: [&str; 2] = [include_str!("seed-1.pem"), include_str!("seed-2.pem")];
 
-fn write_key(user: &User, byte: u8) {
+pub fn write_key(user: &User, byte: u8) {
     let key =
         [&b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20"[..], &[byte; 32]].concat();
     let key = base64::prelude::BASE64_STANDARD.encode(key);

@@ -5,6 +5,7 @@ mod bench_masks;
 mod bench_server;
 mod bench_shapes;
 mod bus;
+mod container;
 mod demo;
 mod disk;
 mod disk_cache;

@@ -17,6 +17,7 @@ pub use setup::Setup;
 use sysinfo::System;
 
 use crate::claims::{Pool, Unseen};
+use crate::container::ContainerMemory;
 use crate::options::{DeviceKind, GpuOptions, Options};
 use crate::packed::{self, Packed};
 
@@ -230,9 +231,9 @@ fn host_memory(unseen: Unseen) -> Memory {
     system.refresh_memory();
     let mut total = system.total_memory();
     let mut available = system.available_memory().saturating_sub(unseen.on_machine);
-    if let Some(group) = system.cgroup_limits().filter(|group| group.total_memory < total) {
-        total = group.total_memory;
-        available = available.min(total.saturating_sub(group.rss).saturating_sub(unseen.in_container));
+    if let Some(container) = ContainerMemory::now(total) {
+        total = container.limit;
+        available = available.min(container.available.saturating_sub(unseen.in_container));
     }
     Memory { available, default_reserve: (total / 10).min(MAX_DEFAULT_RESERVE) }
 }

@@ -34,7 +34,7 @@ pub fn check(checks: &mut Checks, daemon: &Daemon, settings: Option<&Settings>) 
 
     let url = &status.observed.url;
     checks.record(Check::Port, reach(url), |()| format!("{url} answers"));
-    if let Some(memory) = settings.and_then(Memory::now) {
+    for memory in settings.into_iter().flat_map(Memory::now) {
         check_memory(checks, memory);
     }
     if let Some(folder) = models_folder(daemon, settings) {
@@ -44,9 +44,12 @@ pub fn check(checks: &mut Checks, daemon: &Daemon, settings: Option<&Settings>) 
     Some(status)
 }
 
-fn check_memory(checks: &mut Checks, Memory { available, floor }: Memory) {
-    let finding =
-        format!("{} is available, and the model is unloaded below {}", Size(available), Size(floor));
+fn check_memory(checks: &mut Checks, Memory { scope, available, floor }: Memory) {
+    let finding = format!(
+        "{} is available in the {scope}, and the model is unloaded below {}",
+        Size(available),
+        Size(floor)
+    );
     if available / 2 < floor {
         checks.add(
             Check::Memory,

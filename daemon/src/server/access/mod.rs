@@ -64,7 +64,8 @@ impl Access {
             None if self.require_key.unwrap_or(is_exposed) => {
                 return Err(SettingsError::from(format!(
                     "serving on {address} needs an API key, and there is none; make one with `gptoss key add NAME`, \
-                     or set server.require_key = false to let in anyone who can reach it"
+                     give one in GPTOSS_SERVER_API_KEY or GPTOSS_SERVER_API_KEY_FILE, or set \
+                     server.require_key = false to let in anyone who can reach it"
                 )));
             }
             None if is_exposed => {
