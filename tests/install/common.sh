@@ -18,6 +18,15 @@ lock() {
     flock 9
 }
 
+# own_apt ARCHITECTURE FOLDER: sets `apt` to the options for an apt of any architecture, which keeps its lists in
+# FOLDER and needs no root, and brings those lists up to date.
+own_apt() {
+    apt=(-qq -o APT::Architecture="$1" -o APT::Architectures="$1" -o Dir::State="$2" -o Dir::Cache="$2"
+        -o Dir::State::Status=/dev/null -o APT::Sandbox::User="$(id -un)")
+    mkdir -p "$2/lists"
+    apt-get "${apt[@]}" update
+}
+
 has_avx512() {
     grep -qw avx512_vnni /proc/cpuinfo
 }
