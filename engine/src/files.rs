@@ -1,11 +1,32 @@
-//! Writes a file so that a reader, or a start after a crash, finds either all of it or what was there before.
+//! Small files: writing one so that a reader, or a start after a crash, finds either all of it or what was there before,
+//! and reading one that holds a secret.
 
 use std::fs::{File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use tempfile::NamedTempFile;
+
+/// Servers take no longer header than this.
+const MAX_SECRET_BYTES: u64 = 8 << 10;
+
+/// Reads a file that holds one key. An error completes a sentence about the file, and never quotes from it.
+pub fn read_secret_file(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_SECRET_BYTES + 1).read_to_end(&mut bytes));
+    read.map_err(|error| {
+        let user = rustix::process::geteuid().as_raw();
+        format!("cannot be read: {error}; let the daemon's user read it (uid {user})")
+    })?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let key = text.trim();
+    let is_one_word = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+    if !is_one_word || bytes.len() as u64 > MAX_SECRET_BYTES {
+        return Err("must hold the key and nothing else".into());
+    }
+    Ok(key.to_owned())
+}
 
 /// Replaces the file at `path` with `bytes`, and gives it the permissions `mode`. Its folder must exist.
 ///

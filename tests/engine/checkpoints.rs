@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use gptoss_engine::checkpoint::{Checkpoint, Dtype};
 use gptoss_engine::plan::MemoryPlan;
 use gptoss_engine::request::{Event, FinishReason, Request};
+use gptoss_tests::stand_in::exports::write_adapter;
 use gptoss_tests::stand_in::exports::{Array, read_arrays, replace_arrays};
 use gptoss_tests::stand_in::{Tiny, write_sparse_120b};
 use serde_json::json;
@@ -145,4 +146,13 @@ fn an_index_cannot_point_outside_the_folder() {
     let index = fixture.model.join("model.safetensors.index.json");
     fs::write(&index, json!({"weight_map": {"a": "../other.safetensors"}}).to_string()).unwrap();
     assert_refused(&fixture, &index, &["files of this folder"]);
+}
+
+#[test]
+fn an_adapters_file_beside_a_model_without_an_index_is_no_shard_of_it() {
+    let folder = Tiny::Original.temporary();
+    let bytes = || Checkpoint::open(folder.path()).unwrap().bytes();
+    let alone = bytes();
+    write_adapter(folder.path(), "original", &[("model.layers.0.self_attn.v_proj", [128, 128])], 0.1);
+    assert_eq!(bytes(), alone);
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use gptoss::settings::{Environment, Settings};
 use gptoss_engine::backend::{Backend, CudaBackend, Memory};
 use gptoss_engine::checkpoint::{Config, Published};
-use gptoss_engine::options::{CpuPath, DeviceKind};
+use gptoss_engine::options::{CpuPath, DeviceKind, Options, Share};
 use gptoss_engine::plan::MemoryPlan;
 use gptoss_kernels::cuda::Gpu;
 use gptoss_kernels::{KvDtype, PAGE_TOKENS};
@@ -27,17 +27,30 @@ fn gpu(name: &str, sm: u32, sm_count: usize, memory_mib: u64) -> Gpu {
 
 /// Checks the settings in `file`, and the plan that they give on a machine with `gpu`.
 fn plan(file: &str, model: Published, gpu: Option<Gpu>, available_gib: u64) -> MemoryPlan {
+    let plan = plan_share(file, model, gpu, available_gib, Share::WHOLE);
+    plan.check().unwrap();
+    plan
+}
+
+fn plan_share(
+    file: &str,
+    model: Published,
+    gpu: Option<Gpu>,
+    available_gib: u64,
+    share: Share,
+) -> MemoryPlan {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../configs").join(file);
     let environment: Environment = [("HOME", "/home/someone")].into_iter().collect();
     let settings = Settings::load(Some(&path), &environment, &[]).unwrap();
     let name = if model == Published::GptOss20b { "gpt-oss-20b" } else { "gpt-oss-120b" };
     assert!(format!("{:?}", settings.model.name).contains(name), "{file}");
-    let options = settings.engine_options(None).unwrap();
+    let options = Options { share, ..settings.engine_options(None).unwrap() };
     assert_eq!(options.device, Some(if gpu.is_some() { DeviceKind::Cuda } else { DeviceKind::Cpu }));
     let (backend, default_reserve) = match gpu {
         None => (Backend::Cpu { path: CpuPath::Avx2, threads: 1 }, (24 << 30) / 10),
         Some(gpu) => {
-            let cuda = CudaBackend::new(gpu, &options.gpu).unwrap();
+            let mut cuda = CudaBackend::new(gpu, &options.gpu).unwrap();
+            cuda.alike_gpus = options.parallel.gpus;
             (Backend::Cuda(cuda.clone()), cuda.default_reserve())
         }
     };
@@ -45,7 +58,6 @@ fn plan(file: &str, model: Published, gpu: Option<Gpu>, available_gib: u64) -> M
     let memory = Memory { available: available_gib << 30, default_reserve };
     let plan = MemoryPlan::within(&shape, context, &options, backend, memory, Vec::new()).unwrap();
     println!("{file}\n{plan}");
-    plan.check().unwrap();
     plan
 }
 
@@ -62,6 +74,21 @@ fn a_24_gb_card_holds_the_full_context() {
     let card = gpu("a 24 GB card", 89, 128, 22_888);
     let plan = plan("gpu-24gb.toml", Published::GptOss20b, Some(card), 21);
     assert_eq!(plan.capacity().context, 131_072);
+}
+
+#[test]
+fn two_48_gb_cards_hold_120b_with_three_contexts_and_one_names_the_setting() {
+    // An L40S reports the least of these cards, and the driver's own context takes some of that.
+    let card = gpu("a 48 GB card", 89, 142, 46_068);
+    let plan =
+        |share| plan_share("two-cards-48gb.toml", Published::GptOss120b, Some(card.clone()), 44, share);
+    for plan in Share::all(2).map(plan) {
+        plan.check().unwrap();
+        assert_eq!(plan.capacity().context, 131_072);
+        assert!(plan.capacity().cache.full_pages * PAGE_TOKENS >= 3 * 131_072);
+    }
+    let refusal = plan(Share::WHOLE).check().unwrap_err().to_string();
+    assert!(refusal.contains("parallel.gpus = 2"), "{refusal}");
 }
 
 #[test]

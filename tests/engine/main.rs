@@ -9,6 +9,7 @@ mod packing;
 mod panics;
 mod random_routing;
 mod repeatable;
+mod shares;
 mod speculation;
 mod support;
 mod two_stage_lm_head;

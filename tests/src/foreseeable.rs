@@ -82,8 +82,8 @@ pub fn write_model(folder: &Path) -> io::Result<()> {
 pub fn write_padded_model(folder: &Path, vocab_size: usize) -> io::Result<()> {
     let mut config = Published::GptOss20b.config();
     let changes = json!({
-        "num_hidden_layers": 4, "num_local_experts": 4, "vocab_size": vocab_size, "num_attention_heads": GQA_GROUP,
-        "num_key_value_heads": 1, "hidden_size": HIDDEN, "intermediate_size": 64, "rope_scaling": null,
+        "num_hidden_layers": 4, "num_local_experts": 4, "vocab_size": vocab_size, "num_attention_heads": 2 * GQA_GROUP,
+        "num_key_value_heads": 2, "hidden_size": HIDDEN, "intermediate_size": 128, "rope_scaling": null,
         "rope_theta": THETA, "max_position_embeddings": 1024,
         "layer_types": ["full_attention", "sliding_attention", "sliding_attention", "full_attention"],
     });
@@ -94,13 +94,17 @@ pub fn write_padded_model(folder: &Path, vocab_size: usize) -> io::Result<()> {
         ("lm_head.weight".to_owned(), Tensor::of(&[TOKENS, HIDDEN], output_weight)),
         ("model.norm.weight".to_owned(), neutral_norm(4)),
     ]);
+    // The second KV head does the work, so that in a split model it is not the rank with the draft model.
     for (layer, (offset, slot)) in [(FAR, 3), (1, 1), (2, 2)].into_iter().enumerate() {
         let parts = [
             ("input_layernorm.weight", neutral_norm(layer + 1)),
-            ("self_attn.q_proj.bias", Tensor::pointing(&[offset], GQA_GROUP)),
-            ("self_attn.k_proj.bias", Tensor::pointing(&[0], 1)),
-            ("self_attn.v_proj.weight", Tensor::moving([HEAD_DIM, HIDDEN], &[(0, 0, 1.0)])),
-            ("self_attn.o_proj.weight", Tensor::moving([HIDDEN, GQA_GROUP * HEAD_DIM], &[(0, slot, 1.0)])),
+            ("self_attn.q_proj.bias", Tensor::pointing(&[offset; 2], GQA_GROUP)),
+            ("self_attn.k_proj.bias", Tensor::pointing(&[0; 2], 1)),
+            ("self_attn.v_proj.weight", Tensor::moving([2 * HEAD_DIM, HIDDEN], &[(0, 1, 1.0)])),
+            (
+                "self_attn.o_proj.weight",
+                Tensor::moving([HIDDEN, 2 * GQA_GROUP * HEAD_DIM], &[(GQA_GROUP, slot, 1.0)]),
+            ),
         ];
         tensors.extend(parts.map(|(name, tensor)| (format!("model.layers.{layer}.{name}"), tensor)));
     }

@@ -5,12 +5,14 @@
 
 use gptoss_engine::checkpoint::{Config, Published};
 use gptoss_kernels::layout::MatrixLayout;
-use gptoss_kernels::{KvDtype, Shape, WeightDtype, noise};
+use gptoss_kernels::{KvDtype, Shape, Share, WeightDtype, noise};
 
 /// What real kernels read at, where a loop that only reads gets 231 to 251 GB/s.
 const BYTES_PER_SECOND: f64 = 225e9;
 /// For how long the memory idles in a step that runs ahead. `tests/cuda/counts/projection.rs` holds it to the cost model.
 const IDLE_SECONDS: f64 = 0.77e-3;
+/// The same for one of two ranks, without the collectives. `tests/cuda/counts/split.rs` holds it to the cost model.
+const IDLE_SECONDS_OF_A_RANK: f64 = 1.0e-3;
 /// The deviation of the experts' popularity, as in `gptoss bench --shapes 120b`.
 const SKEW: f64 = 0.75;
 
@@ -76,6 +78,15 @@ impl Projection {
     ) -> f64 {
         let reading = self.decode_bytes(dense, cache, depth, streams, experts) / BYTES_PER_SECOND;
         streams as f64 / (reading + IDLE_SECONDS)
+    }
+
+    /// Tokens a second of one stream on two GB10s, whose collectives take `latency` seconds each.
+    pub fn decode_on_two(&self, dense: WeightDtype, latency: f64) -> f64 {
+        // Each layer waits for the rank with the wider experts. The second rank's shape has those, and half the LM head.
+        let slower_rank = Self { shape: Share { rank: 1, ranks: 2 }.shape(&self.shape) };
+        let reading = slower_rank.decode_bytes(dense, KvDtype::Bf16, 128, 1, 4) / BYTES_PER_SECOND;
+        let collectives = 2 * self.shape.layers.len() + 2;
+        1.0 / (reading + IDLE_SECONDS_OF_A_RANK + collectives as f64 * latency)
     }
 
     /// How many of `tokens` choose each expert.

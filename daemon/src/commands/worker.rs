@@ -58,7 +58,7 @@ fn show_secret(settings: &Settings) -> anyhow::Result<()> {
 fn take_secret(settings: &Settings) -> anyhow::Result<()> {
     let mut line = String::new();
     std::io::stdin().read_line(&mut line).context("cannot read a secret from standard input")?;
-    store(&line, settings)?;
+    store(line.trim(), settings)?;
     remark(format_args!("The secret is in {}.", settings.secret_path()?.display()));
     Ok(())
 }

@@ -7,8 +7,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, bail};
 
+use gptoss_engine::files::read_secret_file;
+
 use super::{Caps, FIRST_NAME, Key, KeyFile, hash, is_secret, rule_for_secrets};
-use crate::settings::{Settings, SettingsError, read_secret_file};
+use crate::settings::{Settings, SettingsError};
 
 /// The name of the setting that gives a key, if one does.
 fn setting(settings: &Settings) -> Option<&'static str> {

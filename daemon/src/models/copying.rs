@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use gptoss_engine::checkpoint::adapter;
+use gptoss_engine::checkpoint::{adapter, is_shard};
 use gptoss_engine::units::Size;
 
 use super::ModelStore;
@@ -65,7 +65,7 @@ pub fn shard_names(folder: &Path) -> io::Result<Vec<String>> {
         return Ok(shards.into_iter().collect());
     }
     let names = contents::file_names(folder)?.into_iter();
-    Ok(names.filter(|name| name.ends_with(".safetensors") && !name.starts_with('.')).collect())
+    Ok(names.filter(|name| is_shard(name)).collect())
 }
 
 impl ModelStore {

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use gptoss_engine::checkpoint::{Checkpoint, adapter};
+use gptoss_engine::checkpoint::{Checkpoint, adapter, is_shard};
 use gptoss_engine::convert::gguf::{Gguf, names_of_parts};
 use gptoss_engine::convert::{Conversion, ConvertError, Loss, OffGrid, losses_of_adapter};
 use gptoss_engine::options::{Share, WeightDtype};
@@ -105,8 +105,7 @@ impl Kind {
     /// `None` if there are no weights among `names`.
     pub fn of<'a>(names: impl Iterator<Item = &'a str>) -> Option<Self> {
         let names: BTreeSet<&str> = names.filter(|name| !name.starts_with('.')).collect();
-        let is_shard = |name: &&str| name.ends_with(".safetensors") && !name.starts_with("adapter_");
-        let has_shards = names.contains(INDEX) || names.iter().any(is_shard);
+        let has_shards = names.contains(INDEX) || names.iter().any(|name| is_shard(name));
         let ggufs = names.iter().filter(|name| name.ends_with(".gguf"));
         let ggufs: BTreeSet<String> = ggufs.map(|name| names_of_parts(name).swap_remove(0)).collect();
         if has_shards && names.contains(CONFIG) {

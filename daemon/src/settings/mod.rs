@@ -31,7 +31,6 @@ pub use model_name::{HubModel, ModelName, Repository, name_of_folder};
 pub use network::Bus;
 pub use quantity::Bytes;
 pub use row::Row;
-pub use secret::read_secret_file;
 pub use sources::{Assignment, Given, Origin};
 pub use suggest::did_you_mean;
 pub use table::{Settings, TABLE};

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
+use gptoss_engine::files::read_secret_file;
 use url::Url;
 
 use super::SettingsError;
-use super::secret::read_secret_file;
 use super::value::{Context, Invalid, Value, Written};
 
 const MAX_NAME_BYTES: usize = 200;

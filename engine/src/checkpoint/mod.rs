@@ -235,8 +235,7 @@ fn file_names(folder: &Path) -> Result<BTreeSet<String>, CheckpointError> {
         }
     };
     let has = |ending| names.iter().any(|name| name.ends_with(ending));
-    let has_weights =
-        names.iter().any(|name| name.ends_with(".safetensors") && !name.starts_with("adapter_"));
+    let has_weights = names.iter().any(|name| is_shard(name));
     if names.contains(adapter::SETTINGS) && !(names.contains(CONFIG) && has_weights) {
         refuse("it holds only an adapter; join it to its base with `gptoss import`".into())
     } else if !has(".safetensors") && has(".gguf") {
@@ -271,14 +270,15 @@ pub(crate) fn read_json_as<Contents: DeserializeOwned>(path: &Path) -> Result<Co
         .map_err(|error| CheckpointError::new(path, format!("it is not JSON ({error}); fetch it again")))
 }
 
-/// The files that the index names, or without an index every safetensors file.
+/// Whether a file of this name holds a model's own tensors. An adapter's file and a hidden one do not.
+pub fn is_shard(name: &str) -> bool {
+    name.ends_with(".safetensors") && !name.starts_with("adapter_") && !name.starts_with('.')
+}
+
+/// The files that the index names, or without an index every shard.
 fn shard_names(folder: &Path, names: &BTreeSet<String>) -> Result<BTreeSet<String>, CheckpointError> {
     if !names.contains(INDEX) {
-        return Ok(names
-            .iter()
-            .filter(|name| name.ends_with(".safetensors") && !name.starts_with('.'))
-            .cloned()
-            .collect());
+        return Ok(names.iter().filter(|name| is_shard(name)).cloned().collect());
     }
     let path = folder.join(INDEX);
     let plain_name = |name: &Value| name.as_str().filter(|name| !name.contains('/')).map(str::to_owned);

@@ -1,13 +1,12 @@
 //! The secret that a leader and its workers share, and the proofs that are made from it.
 
-use std::io::ErrorKind;
 use std::path::Path;
 use std::{fs, io};
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-use crate::files::write_atomically;
+use crate::files::{read_secret_file, write_atomically};
 
 /// Whoever records a handshake can try guesses against it at leisure.
 const MIN_BYTES: usize = 24;
@@ -15,27 +14,24 @@ const MIN_BYTES: usize = 24;
 pub struct Secret(String);
 
 impl Secret {
-    /// White space around it and a byte order mark do not count. An error names the cure.
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let text = text.trim_start_matches('\u{feff}').trim();
-        if text.len() < MIN_BYTES || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+    /// An error gives the rule that `word` breaks.
+    pub fn parse(word: &str) -> Result<Self, String> {
+        if word.len() < MIN_BYTES || !word.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(format!("a secret is one word of at least {MIN_BYTES} ASCII characters"));
         }
-        Ok(Self(text.to_owned()))
+        Ok(Self(word.to_owned()))
     }
 
+    /// An error names the cause and the cure.
     pub fn read(path: &Path) -> Result<Self, String> {
         let shown = path.display();
-        let text = fs::read(path).map_err(|error| match error.kind() {
-            ErrorKind::NotFound => format!(
-                "there is no secret in {shown}; run `gptoss worker secret` on the leader, and give what it prints to \
-                 `gptoss worker secret --stdin` on each worker"
-            ),
-            _ => format!("cannot read the secret in {shown}: {error}; for the service, use sudo"),
-        })?;
-        Self::parse(&String::from_utf8_lossy(&text)).map_err(|rule| {
-            format!("{shown} holds no secret, since {rule}; replace it with `gptoss worker secret --stdin`")
-        })
+        let cure = "give what `gptoss worker secret` prints on the leader to `gptoss worker secret --stdin` on each worker";
+        if path.try_exists().is_ok_and(|exists| !exists) {
+            return Err(format!("there is no secret in {shown}; {cure}"));
+        }
+        let word = read_secret_file(path).map_err(|problem| format!("{shown} {problem}"))?;
+        Self::parse(&word)
+            .map_err(|rule| format!("{shown} is too short, since {rule}; remove it, and {cure}"))
     }
 
     /// Only its owner may read the file.
@@ -70,11 +66,13 @@ mod tests {
     #[test]
     fn a_secret_reads_the_same_however_it_was_saved_and_a_weak_one_is_refused() {
         let word = "0123456789abcdef01234567";
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read = |saved: &str| fs::write(file.path(), saved).map(|()| Secret::read(file.path())).unwrap();
         for saved in [format!("{word}\n"), format!("\u{feff}{word}\r\n"), format!("  {word} \n\n")] {
-            assert_eq!(Secret::parse(&saved).unwrap().as_str(), word);
+            assert_eq!(read(&saved).unwrap().as_str(), word);
         }
         for saved in ["", "\n", &word[1..], &format!("{word}\n{word}")] {
-            assert!(Secret::parse(saved).is_err(), "{saved:?}");
+            assert!(read(saved).is_err(), "{saved:?}");
         }
     }
 }

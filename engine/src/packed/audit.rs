@@ -54,6 +54,10 @@ impl Audit {
 
     fn check_whenever_due(&self) {
         yield_to_all_other_work();
+        // The leader of a split model has no files, and random weights are in none.
+        if self.seals.is_empty() {
+            return;
+        }
         // Whoever holds the model learns of damage from `Self::damage`.
         while self.check().is_ok() {
             // `count` takes the doubt of every seal, so that one event leads to one check.

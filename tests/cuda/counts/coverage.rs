@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use gptoss_kernels::cpu::{CpuDevice, CpuPath};
-use gptoss_kernels::cuda::{Config, Family, Placement, TileConfig, image};
+use gptoss_kernels::cuda::{Config, Family, Placement, TileConfig, UniqueId, image};
 use gptoss_kernels::{
     Attention, AuxNorm, Device, DraftWeights, Filter, KvDtype, MASK_ROW, PendingToken, Sample, SampleMode,
-    SampleRequest, Shape, Span, States, WeightDtype, Weights,
+    SampleRequest, Shape, Share, Span, States, WeightDtype, Weights,
 };
 use gptoss_tests::expected::Errors;
 
@@ -151,6 +151,19 @@ fn every_shipped_kernel_is_launched_and_fits_a_gb10() {
             device.allow_running_ahead(Placement::Copied).unwrap();
             assert_eq!(best_after_running_ahead(&mut device), best_after(&mut device, 9));
             assert!(device.measure_bandwidth().unwrap() > 0.0);
+
+            device.join(UniqueId::new().unwrap(), &shape, Share::WHOLE).unwrap();
+            for family in families() {
+                device
+                    .configure(Config {
+                        tile_configs: [TileConfig { split: 4, tiled_from: 17 }; 4],
+                        ..Config::of(family)
+                    })
+                    .unwrap();
+                let errors = Errors::between(&scores(&mut device), &expected);
+                println!("{} in a group of one: {errors}", family.name());
+                assert!(errors.median < 0.003);
+            }
         }
     });
     let launches = events.launches();

@@ -58,6 +58,12 @@ impl Events {
         steps
     }
 
+    /// The launches and the collectives, in the stream's order.
+    pub fn work(&self) -> Vec<Launch> {
+        let is_work = |event: &&Json| event["event"] == "launch" || event["event"] == "collective";
+        self.0.iter().filter(is_work).cloned().map(Launch).collect()
+    }
+
     pub fn launches(&self) -> Vec<Launch> {
         self.0.iter().filter(|event| event["event"] == "launch").cloned().map(Launch).collect()
     }
@@ -66,8 +72,13 @@ impl Events {
 pub struct Launch(Json);
 
 impl Launch {
+    /// For a collective, its kind.
     pub fn kernel(&self) -> &str {
-        self.0["kernel"].as_str().unwrap()
+        self.0[if self.is_collective() { "kind" } else { "kernel" }].as_str().unwrap()
+    }
+
+    pub fn is_collective(&self) -> bool {
+        self.0["event"] == "collective"
     }
 
     pub fn is(&self, flag: &str) -> bool {

@@ -15,3 +15,4 @@ mod log;
 mod prefill;
 mod projection;
 mod running_ahead;
+mod split;

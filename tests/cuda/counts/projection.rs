@@ -2,9 +2,11 @@
 //!
 //! Nothing here is a measurement. `docs/internals/performance-analysis.md` explains the method.
 
-use gptoss_kernels::cuda::{Config, Family, Stage, Value};
+use gptoss_kernels::cuda::{Config, CudaDevice, Family, Stage, Value};
 use gptoss_kernels::number::to_bf16;
-use gptoss_kernels::{Attention, Bytes, Device, KvDtype, PAGE_TOKENS, SampleRequest, Shape, WeightDtype};
+use gptoss_kernels::{
+    Attention, Bytes, Device, KvDtype, PAGE_TOKENS, SampleRequest, Shape, Share, WeightDtype,
+};
 use gptoss_tests::projection::{PERFORMANCE_PAGE, Projection};
 
 use crate::decode::{fill_cache, sampling};
@@ -24,15 +26,22 @@ fn show(title: &str, launches: &[Launch]) {
     }
 }
 
-/// The nanoseconds of a layer in the middle of a decoding step, and those of the step outside its layers.
-fn decode_nanoseconds(dense: WeightDtype, prefetch: bool) -> (f64, f64) {
-    // The first layer has nothing prefetched and the last prefetches nothing, so only the second is like most.
-    const SIMULATED_LAYERS: usize = 3;
-    let shape = Shape { layers: vec![Attention::Full; SIMULATED_LAYERS], ..true_shape() };
+/// The first layer has nothing prefetched and the last prefetches nothing, so only the second is like most.
+pub const SIMULATED_LAYERS: usize = 3;
+
+pub fn sample_of_120b() -> Shape {
+    Shape { layers: vec![Attention::Full; SIMULATED_LAYERS], ..true_shape() }
+}
+
+/// A device with `share` of `sample_of_120b`, and with a cache that is filled.
+pub fn decoding_device(share: Share, dense: WeightDtype, prefetch: bool) -> CudaDevice {
+    let model = sample_of_120b();
+    let shape = share.shape(&model);
     let mut weights = Random(0).weights(&Shape { experts: 4, ..shape.clone() }, dense);
     // Each layer has weights of its own, or L2 would have them already.
     let without_experts = Shape { intermediate: 64, vocab_size: 64, ..shape.clone() };
-    for (seed, layer) in (1..).zip(&mut weights.layers) {
+    for (index, layer) in weights.layers.iter_mut().enumerate() {
+        let seed = index as u64 + 1;
         let own = Random(seed << 32).weights(&without_experts, dense).layers.remove(0);
         layer.qkv = own.qkv;
         layer.output = own.output;
@@ -41,10 +50,12 @@ fn decode_nanoseconds(dense: WeightDtype, prefetch: bool) -> (f64, f64) {
         let bias = (0..shape.experts).flat_map(|expert| to_bf16(if expert < 4 { 0.0 } else { -1e4 }));
         layer.router.bias = aligned(2 * shape.experts, |bytes| bytes.copy_from_slice(&Vec::from_iter(bias)));
         let mut random = Random(seed);
-        for (linear, rows) in [(&mut layer.gate_up, 2 * shape.intermediate), (&mut layer.down, shape.hidden)]
+        let width = share.expert_columns(&model, index).len();
+        for (linear, rows, columns) in
+            [(&mut layer.gate_up, 2 * width, shape.hidden), (&mut layer.down, shape.hidden, width)]
         {
             let chosen = 0..4 * rows;
-            let matrix = random.matrix(WeightDtype::Mxfp4, shape.experts * rows, shape.hidden, &[chosen], 0);
+            let matrix = random.matrix(WeightDtype::Mxfp4, shape.experts * rows, columns, &[chosen], 0);
             *linear = random.biased(matrix, 0.5);
         }
     }
@@ -54,12 +65,20 @@ fn decode_nanoseconds(dense: WeightDtype, prefetch: bool) -> (f64, f64) {
     let mut device = open(&weights, capacity(1, 2, KvDtype::Bf16), config);
     device.capture_graphs().unwrap();
     fill_cache(&mut device);
-    let events = Events::during(|| {
+    device
+}
+
+pub fn decode_a_token(device: &mut CudaDevice) -> Events {
+    Events::during(|| {
         device.forward(&one_span(127, 1)).unwrap();
         device.sample(&[SampleRequest { output: 0, mode: sampling(None), top_logprobs: None }]).unwrap();
         device.collect().unwrap();
-    });
-    let launches = events.launches();
+    })
+}
+
+/// The nanoseconds of a layer in the middle of a decoding step, and those of the step outside its layers.
+fn decode_nanoseconds(dense: WeightDtype, prefetch: bool) -> (f64, f64) {
+    let launches = decode_a_token(&mut decoding_device(Share::WHOLE, dense, prefetch)).launches();
     show(&format!("Decoding with {} dense weights, prefetch {prefetch}", dense.name()), &launches);
     let attention = launches.iter().filter(|launch| launch.kernel().contains("attention"));
     let ends: Vec<f64> = attention.map(|launch| launch.number("ends_at")).collect();

@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::daemon::{Api, Rig, logprobs};
 
 /// Enough to pass the window and to fill several pages.
-const TOKENS: usize = 200;
+pub const TOKENS: usize = 200;
 /// Past the size at which a GB10 changes to its prefill kernels.
 pub const LARGE_STEP: usize = PREFILL_FROM + 8;
 const DECODING_STREAMS: usize = 5;
@@ -35,7 +35,7 @@ fn decode(api: &Api, tokens: &[u32], positions: Range<usize>) -> Vec<f32> {
 }
 
 /// Several streams each decode a part of the text, so that some read prompts while others decode.
-fn decode_in_streams(api: &Api, tokens: &[u32]) -> Vec<f32> {
+pub fn decode_in_streams(api: &Api, tokens: &[u32]) -> Vec<f32> {
     let edge = |stream: usize| stream * (tokens.len() - 1) / DECODING_STREAMS;
     thread::scope(|scope| {
         let start = |stream| scope.spawn(move || decode(api, tokens, edge(stream)..edge(stream + 1)));

@@ -18,7 +18,7 @@ use tempfile::{NamedTempFile, TempDir};
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub struct Rig {
-    binary: PathBuf,
+    pub binary: PathBuf,
     folder: TempDir,
     pub gpu: Gpu,
     pub is_simulated: bool,
@@ -49,6 +49,11 @@ impl Rig {
     pub fn start(&self, command: &str, tiny: Tiny, settings: &str) -> Daemon {
         let mut process = Command::new(&self.binary);
         process.args(command.split(' ')).arg("--model").arg(self.path(tiny.name()));
+        self.spawn(process, settings)
+    }
+
+    /// Starts `process`, whose last words run the binary, with the usual settings and then these.
+    pub fn spawn(&self, mut process: Command, settings: &str) -> Daemon {
         env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"GPTOSS_")).for_each(
             |(name, _)| {
                 process.env_remove(name);
@@ -73,7 +78,7 @@ impl Rig {
         thread::spawn(move || {
             BufReader::new(output).lines().try_for_each(|line| sender.send(line.ok()?).ok())
         });
-        let log = format!("gptoss {command} on {} with {settings}\n", tiny.name());
+        let log = format!("{:?} with {settings}\n", Vec::from_iter(process.get_args()));
         Daemon { child: child.expect("the binary starts"), lines, log, launches, api: Api(String::new()) }
     }
 
@@ -108,7 +113,7 @@ impl Daemon {
                 Err(RecvTimeoutError::Timeout) => panic!("hung: {}", self.log),
             };
             self.log += &format!("{line}\n");
-            if line.contains("ready: serving") {
+            if line.contains("INFO ready: ") {
                 return line.rsplit(' ').next().map(String::from);
             }
         }
@@ -118,6 +123,30 @@ impl Daemon {
     pub fn ready(mut self) -> Self {
         self.api = Api(self.read_log().unwrap_or_else(|| panic!("never ready: {}", self.log)));
         self
+    }
+
+    /// Reads the log until a further line has `words`.
+    #[track_caller]
+    pub fn says(&mut self, words: &str) -> &mut Self {
+        loop {
+            let line =
+                self.lines.recv_timeout(PATIENCE).unwrap_or_else(|_| panic!("never {words:?}: {}", self.log));
+            self.log += &format!("{line}\n");
+            if line.contains(words) {
+                return self;
+            }
+        }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// The processes of its ranks, in the order in which they were started.
+    pub fn ranks(&self) -> Vec<u32> {
+        let listed =
+            Command::new("pgrep").args(["--parent", &self.id().to_string()]).output().unwrap().stdout;
+        String::from_utf8(listed).unwrap().lines().map(|id| id.parse().unwrap()).collect()
     }
 
     #[track_caller]
@@ -213,6 +242,12 @@ impl Api {
         let scores = logprobs(&self.complete(&request));
         assert_eq!(scores.len(), tokens.len() - 1);
         scores
+    }
+
+    /// The events of a streamed reply, as they come.
+    pub fn stream(&self, request: &Value) -> impl Iterator<Item = Value> + use<> {
+        let lines = BufReader::new(self.send(request).unwrap()).lines().map(Result::unwrap);
+        lines.filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok())
     }
 
     /// Runs `work` while another reply is being written, so that each of its steps is a mixed batch.

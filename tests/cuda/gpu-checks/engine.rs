@@ -10,9 +10,9 @@ use gptoss_tests::stand_in::Tiny;
 
 use crate::daemon::Rig;
 
-const MIN_SAME_TOKENS: f64 = 0.8;
+pub const MIN_SAME_TOKENS: f64 = 0.8;
 
-fn options(rig: &Rig) -> Options {
+pub fn options(rig: &Rig) -> Options {
     let mut options = Options {
         device: Some(DeviceKind::Cuda),
         context: Some(1024),

@@ -6,7 +6,10 @@ mod accuracy;
 mod daemon;
 mod engine;
 mod faults;
+mod local_group;
+mod splits;
 mod starting;
+mod workers;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
@@ -49,6 +52,25 @@ const ON_A_SIMULATED_GB10: &[Check] = checks![
     faults::a_sticky_error_ends_the_process,
 ];
 
+/// These need the simulated machines that `tests/cuda/parallel` sets up.
+const OF_GROUPS: &[Check] = checks![
+    local_group::two_and_four_gpus_follow_transformers,
+    local_group::a_group_samples_the_tokens_of_one_gpu_under_filters_and_grammars,
+    local_group::a_crowd_changes_no_bit_on_two_deterministic_gpus,
+    local_group::pages_of_uneven_ranks_come_back_from_disk_bit_for_bit,
+    local_group::a_draft_model_on_the_first_rank_foretells_what_the_second_computes,
+    local_group::three_ranks_run_random_weights_and_give_a_profile,
+    local_group::the_commands_show_switch_unload_and_load_a_group,
+    local_group::a_group_that_cannot_work_is_refused_with_the_cure,
+    local_group::all_ranks_take_the_cache_that_fits_the_tightest,
+    local_group::a_rank_that_dies_stops_hangs_or_faults_fails_the_request_and_is_replaced,
+    workers::two_machines_follow_transformers,
+    workers::a_killed_worker_and_a_cut_link_fail_the_request_and_the_group_forms_again,
+    workers::a_worker_refuses_another_secret_or_checkpoint_by_name,
+    workers::a_worker_with_two_gpus_takes_the_leaders_precision_and_sockets_bring_a_warning,
+];
+const WITH_ANY_NCCL: &[Check] = checks![workers::two_ranks_on_one_gpu_follow_transformers,];
+
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let Some((binary, words)) = arguments.split_first() else {
@@ -65,10 +87,19 @@ fn main() -> ExitCode {
     let rig = Rig::new(binary.as_ref(), gpu);
     println!("On {}{}, sm_{}", if rig.is_simulated { "a simulated " } else { "" }, rig.gpu.name, rig.gpu.sm);
     let faults = if rig.is_simulated && rig.gpu.sm == 121 { ON_A_SIMULATED_GB10 } else { &[] };
+    // A word of the bundle's `serving` step must not pick a check that needs more than a GPU.
+    let is_named = |start: &str| words.iter().any(|word| word.starts_with(start));
+    let checks = if is_named("local_group::") || is_named("workers::") {
+        OF_GROUPS.to_vec()
+    } else if is_named("two_ranks_on_one_gpu") {
+        WITH_ANY_NCCL.to_vec()
+    } else {
+        [EVERYWHERE, faults].concat()
+    };
     let is_picked = |(name, _): &&Check| words.is_empty() || words.iter().any(|word| name.contains(word));
     let mut passed = 0;
     let mut failed = 0;
-    for (name, check) in EVERYWHERE.iter().chain(faults).filter(is_picked) {
+    for (name, check) in checks.iter().filter(is_picked) {
         let start = Instant::now();
         let has_passed = catch_unwind(AssertUnwindSafe(|| check(&rig))).is_ok();
         *(if has_passed { &mut passed } else { &mut failed }) += 1;

@@ -1,6 +1,7 @@
 //! What must hold of each parser, whatever its input. cargo-fuzz and a seeded test drive the same checks.
 
 mod files;
+mod handshake;
 mod harmony;
 mod imports;
 pub mod mutation;
@@ -19,7 +20,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 9] = [
+pub const TARGETS: [Target; 10] = [
     Target { name: "harmony", check: harmony::reply, seeds: harmony::replies },
     Target { name: "schema", check: harmony::schema, seeds: || lines(include_str!("../seeds/schema.jsonl")) },
     Target { name: "chat", check: requests::chat, seeds: || lines(include_str!("../seeds/chat.jsonl")) },
@@ -37,6 +38,7 @@ pub const TARGETS: [Target; 9] = [
     Target { name: "checkpoint", check: files::checkpoint, seeds: files::checkpoints },
     Target { name: "gguf", check: imports::gguf, seeds: imports::ggufs },
     Target { name: "adapter", check: imports::adapter, seeds: imports::adapters },
+    Target { name: "handshake", check: handshake::greeting, seeds: handshake::greetings },
 ];
 
 /// A token for each byte.
