@@ -109,7 +109,9 @@ impl Worker<'_> {
 
     fn run_rank(&self, post: &Post, stream: &TcpStream) -> anyhow::Result<ExitStatus> {
         let link = stream.try_clone()?.into();
-        let mut process = post.start(&self.options.parallel.program, link).context("it did not start")?;
+        let own_address = stream.local_addr()?.ip();
+        let mut process =
+            post.start(&self.options.parallel.program, link, own_address).context("it did not start")?;
         let outcome = self.watch(&mut process);
         // Neither fails for a process that has been waited for.
         process.kill().and_then(|()| process.wait())?;

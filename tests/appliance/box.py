@@ -86,9 +86,9 @@ class Box:
     def write(self, path: str, text: str) -> None:
         self.run(f"mkdir -p {Path(path).parent}; printf '%s\\n' {shlex.quote(text)} >{path}")
 
-    def override(self, name: str, settings: str) -> None:
-        """Gives the service a drop-in."""
-        self.write(f"/etc/systemd/system/gptoss.service.d/{name}.conf", f"[Service]\n{settings}")
+    def override(self, name: str, settings: str, unit: str = "gptoss") -> None:
+        """Gives a service a drop-in."""
+        self.write(f"/etc/systemd/system/{unit}.service.d/{name}.conf", f"[Service]\n{settings}")
         self.run("systemctl daemon-reload")
 
     def unit(self, name: str) -> str:

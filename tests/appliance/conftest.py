@@ -37,6 +37,7 @@ def shared(tmp_path_factory):
     if ARCHITECTURE == "amd64":
         (folder / "simulator").mkdir()
         shutil.copy(os.environ["SIMULATOR"], folder / "simulator/libcuda.so.1")
+        (folder / "simulator/libnccl.so.2").symlink_to("libcuda.so.1")
     host("chmod", "-R", "a+rX", folder)
     return folder
 

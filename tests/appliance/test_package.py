@@ -68,3 +68,13 @@ def test_the_manual_and_the_licences_are_there(contents):
 
 def test_the_units_exposure_is_at_most_2(contents):
     print(host("systemd-analyze", "security", "--offline=true", "--threshold=20", contents / UNIT))
+
+
+def test_the_worker_has_the_daemons_sandbox_and_both_allow_what_nccl_needs(contents):
+    daemon, worker = (
+        unit.read_text().partition("# Weights that the GPU reads")[2]
+        for unit in [contents / UNIT, (contents / UNIT).with_name("gptoss-worker.service")]
+    )
+    assert daemon == worker
+    for allowed in ["LimitMEMLOCK=infinity", "DeviceAllow=char-infiniband_verbs rw", " AF_NETLINK\n"]:
+        assert allowed in daemon

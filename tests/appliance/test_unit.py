@@ -21,8 +21,9 @@ def wait_for_the_watchdog(box):
 
 
 def test_the_units_are_valid_and_the_sandbox_holds(box):
-    assert box.attempt("systemd-analyze verify --man=no gptoss.service gptoss.socket").errors == ""
-    box.run("systemd-analyze security --threshold=20 gptoss.service")
+    units = "gptoss.service gptoss-worker.service"
+    assert box.attempt(f"systemd-analyze verify --man=no {units} gptoss.socket").errors == ""
+    box.run(f"for unit in {units}; do systemd-analyze security --threshold=20 $unit || exit; done")
     process = box.unit("MainPID")
     assert box.run(f"cat /proc/{process}/oom_score_adj") == "1000"
     inside = f"nsenter --mount --target {process}"
@@ -109,3 +110,27 @@ def test_a_daemon_whose_gpu_hangs_or_faults_in_a_load_is_replaced(box, connect):
     box.attempt("gptoss unload; gptoss load")
     wait_until(lambda: box.unit("MainPID") != process and box.state() == "ready", "there is a new process")
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in box.journal()
+
+
+def test_a_leader_waits_for_its_worker_and_a_stop_lets_their_request_finish(box, connect):
+    assert box.run("systemctl show gptoss-worker --value --property=UnitFileState") == "disabled"
+    assert len(box.run("sudo gptoss worker secret", "owner")) > 48
+    assert box.attempt("cat /var/lib/gptoss/worker.secret", "visitor").status != 0
+    simulated = f"{SIMULATED} GPTOSS_KERNELS_EXPERTS=marlin GPTOSS_CACHE_TOKENS=4096 GPTOSS_PARALLEL_TIMEOUT=55"
+    box.override("gpu", f"{simulated} GPTOSS_PARALLEL_WORKERS=localhost:8100 GPTOSS_SERVICE_DRAIN=10min")
+    box.override("gpu", f"{simulated} NCCL_HOSTID=worker", "gptoss-worker")
+    box.run("systemctl restart gptoss")
+    assert box.state() == "waiting-for-rank"
+
+    box.run("systemctl enable --now gptoss-worker")
+    wait_until(lambda: box.state() == "ready", "the group has formed")
+    assert "rank 1 on localhost:8100" in box.run("gptoss status")
+    stream = connect(box).completions.create(
+        model="default", prompt="Hi", max_tokens=60, stream=True, extra_body={"ignore_eos": True}
+    )
+    next(stream)
+    with ThreadPoolExecutor() as pool:
+        rest = pool.submit(list, stream)
+        box.run("systemctl stop gptoss")
+    assert rest.result()[-1].choices[0].finish_reason == "length"
+    assert box.unit("Result") == "success"

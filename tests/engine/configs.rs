@@ -77,7 +77,7 @@ fn a_24_gb_card_holds_the_full_context() {
 }
 
 #[test]
-fn two_48_gb_cards_hold_120b_with_three_contexts_and_one_names_the_setting() {
+fn two_48_gb_cards_hold_120b_with_four_contexts_and_one_names_the_setting() {
     // An L40S reports the least of these cards, and the driver's own context takes some of that.
     let card = gpu("a 48 GB card", 89, 142, 46_068);
     let plan =
@@ -85,7 +85,7 @@ fn two_48_gb_cards_hold_120b_with_three_contexts_and_one_names_the_setting() {
     for plan in Share::all(2).map(plan) {
         plan.check().unwrap();
         assert_eq!(plan.capacity().context, 131_072);
-        assert!(plan.capacity().cache.full_pages * PAGE_TOKENS >= 3 * 131_072);
+        assert_eq!(plan.capacity().cache.full_pages * PAGE_TOKENS, 4 * 131_072);
     }
     let refusal = plan(Share::WHOLE).check().unwrap_err().to_string();
     assert!(refusal.contains("parallel.gpus = 2"), "{refusal}");

@@ -132,6 +132,15 @@ mod tests {
             format!("| `model.dense = mxfp4` | {} |", alone(Mxfp4, Bf16)),
             format!("| `int8` with `cache.dtype = fp8` | {} |", alone(Int8, Fp8)),
         ];
+        let on_two = |dense| {
+            let range = |[fast, slow]: [f64; 2]| {
+                let [low, high] =
+                    [slow, fast].map(|microseconds| gb10.decode_on_two(dense, microseconds * 1e-6));
+                format!("{low:.0} to {high:.0}")
+            };
+            format!("| Two GB10s, `{}` | {} | {} |", dense.name(), range([30.0, 35.0]), range([67.0, 77.0]))
+        };
+        let rows = [&rows[..], &[Int8, Int6].map(on_two)].concat();
         println!("{}", rows.join("\n"));
         for row in rows {
             assert!(PERFORMANCE_PAGE.contains(&row), "docs/performance.md lacks: {row}");

@@ -66,7 +66,6 @@ fn reply_along(engine: &Engine, tokens: &[u32]) -> Vec<f32> {
         max_tokens: Some(reply.len()),
         ignore_eos: true,
         logprobs: Some(0),
-        cache_prompt: false,
         ..Request::new(prompt.into())
     };
     let mut ids = Vec::new();

@@ -167,7 +167,7 @@ impl Machine {
                 detail: format!("waiting for memory: {detail}"),
                 not_before: Instant::now() + RETRY_WITHOUT_MEMORY,
             }),
-            Obstacle::NoRank => {
+            Obstacle::RankLost => {
                 Vacancy::WaitingForRank(Retry { detail, not_before: Instant::now() + RETRY_WITHOUT_RANK })
             }
         });

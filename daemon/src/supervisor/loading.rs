@@ -39,7 +39,7 @@ fn plan_error(error: &anyhow::Error) -> Option<&PlanError> {
 pub enum Obstacle {
     NoModel,
     NoMemory,
-    NoRank,
+    RankLost,
 }
 
 impl Obstacle {
@@ -48,7 +48,7 @@ impl Obstacle {
             return Some(Self::NoMemory);
         }
         if let Some(LoadError::Device(DeviceError::RankLost(_))) = error.downcast_ref() {
-            return Some(Self::NoRank);
+            return Some(Self::RankLost);
         }
         if error.is::<BelowFloor>() {
             return Some(Self::NoMemory);

@@ -90,7 +90,7 @@ pub fn compare(
     let load =
         Load { source: Source::Checkpoint(checkpoint), purpose: Purpose::Comparing, options: &options };
     let mut holder = match options.parallel.is_split() {
-        true => Holder::Group(group::form(load)?.0),
+        true => Holder::Group(Box::new(group::form(load)?.0)),
         false => Holder::Local(Box::new(load.in_this_process(&choice.decision)?)),
     };
 
@@ -107,7 +107,7 @@ pub fn compare(
 /// What holds the experts.
 enum Holder {
     Local(Box<Local<Box<dyn ReplaceDense>>>),
-    Group(GroupDevice),
+    Group(Box<GroupDevice>),
 }
 
 impl Holder {
@@ -126,7 +126,7 @@ impl Holder {
             }
             Self::Group(device) => {
                 device.replace_dense(dense)?;
-                Ok(device)
+                Ok(&mut **device)
             }
         }
     }

@@ -113,7 +113,6 @@ pub fn form(load: Load<'_>) -> Result<(GroupDevice, Opened), LoadError> {
 /// Whichever rank reports it, a failure to connect is most often the network's, and may pass.
 fn with_nccl_cure(error: LoadError) -> LoadError {
     let LoadError::Device(error) = error else { return error };
-    let cure =
-        "NCCL opens ports of its own between the machines, on the interface that NCCL_SOCKET_IFNAME names";
+    let cure = "between machines, let the firewall pass every port on the interface that joins them";
     DeviceError::RankLost(format!("the ranks could not connect: {error}; {cure}")).into()
 }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -68,13 +69,15 @@ impl Post {
         &self.cache_folder
     }
 
-    /// Starts the rank, with the `link` to its leader as its standard input.
-    pub fn start(&self, program: &Path, link: OwnedFd) -> io::Result<Child> {
+    /// Starts the rank, with the `link` to its leader as its standard input. The other ranks reach this machine at
+    /// `own_address`.
+    pub fn start(&self, program: &Path, link: OwnedFd, own_address: IpAddr) -> io::Result<Child> {
         let nccl_log = File::from(memfd_create("nccl-log", MemfdFlags::CLOEXEC)?);
         Command::new(program)
             .arg0("gptoss")
             .args(["rank", &serde_json::to_string(self)?])
             .envs(transport::log_variables())
+            .envs(transport::interface_variable(own_address)?)
             .stdin(link)
             .stdout(nccl_log)
             // Ctrl-C must reach only the leader, which lets the running requests end first.

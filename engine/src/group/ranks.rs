@@ -1,7 +1,7 @@
 //! The leader's links to its ranks: starting them, sending orders, waiting for answers, and ending them.
 
 use std::io;
-use std::net::{TcpStream, ToSocketAddrs};
+use std::net::{Ipv4Addr, TcpStream, ToSocketAddrs};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Child;
@@ -84,10 +84,15 @@ impl Ranks {
         };
         let unstarted =
             |error| DeviceError::Failed(format!("cannot start a rank of the split model: {error}"));
+        let own_address = match workers.first() {
+            Some((_, stream)) => stream.local_addr().map_err(unstarted)?.ip(),
+            None => Ipv4Addr::LOCALHOST.into(),
+        };
         for taken_gpus in 0..options.parallel.gpus {
             let (socket, theirs) = UnixStream::pair().map_err(unstarted)?;
             let post = Post::local(options, checkpoint, taken_gpus);
-            let process = post.start(&options.parallel.program, theirs.into()).map_err(unstarted)?;
+            let process =
+                post.start(&options.parallel.program, theirs.into(), own_address).map_err(unstarted)?;
             ranks.add("this machine", socket.into(), Some(process), sender.clone()).map_err(unstarted)?;
         }
         for (address, stream) in workers {
@@ -148,7 +153,7 @@ impl Ranks {
     pub fn answers(&self, count: usize, limit: Option<Duration>) -> Result<Vec<Answer>, LoadError> {
         let start = Instant::now();
         let mut answers: Vec<Option<Answer>> = (0..count).map(|_| None).collect();
-        while let Some(missing) = answers.iter().position(Option::is_none) {
+        while answers.iter().any(Option::is_none) {
             match self.outcomes.recv_timeout(POLL) {
                 Ok(outcome) => {
                     let (rank, answer) = outcome?;
@@ -160,10 +165,12 @@ impl Ranks {
                 }
                 Err(RecvTimeoutError::Timeout) => {
                     let Some(limit) = limit.filter(|&limit| start.elapsed() >= limit) else { continue };
+                    let silent = self.ranks.iter().zip(&answers).filter(|(_, answer)| answer.is_none());
+                    let names: Vec<&str> = silent.map(|(rank, _)| rank.name.as_str()).collect();
                     return Err(lost(format!(
-                        "{} has not answered in {limit:?}, so a GPU or the link between the ranks is taken to hang; if it \
-                         is only slow, raise parallel.timeout",
-                        self.ranks[missing].name
+                        "there has been no answer in {limit:?} from {}, so a GPU or the link between the ranks is taken to \
+                         hang; if it is only slow, raise parallel.timeout",
+                        names.join(" or ")
                     )));
                 }
             }

@@ -1,9 +1,11 @@
-//! Finds out how NCCL reaches the other ranks. It has no call for that, and tells only its log.
+//! Steers how NCCL reaches the other ranks, and finds out what it chose. It takes only variables, and tells only its log.
 
 use std::collections::BTreeSet;
-use std::{env, fs};
+use std::net::IpAddr;
+use std::{env, fs, io};
 
 const FILE_VARIABLE: &str = "NCCL_DEBUG_FILE";
+const INTERFACE_VARIABLE: &str = "NCCL_SOCKET_IFNAME";
 /// A rank's standard output is a file in memory, which it can read back.
 const OWN_OUTPUT: &str = "/proc/self/fd/1";
 pub const SOCKETS: &str = "NET/Socket";
@@ -15,6 +17,18 @@ pub fn log_variables() -> Vec<(&'static str, &'static str)> {
     }
     // The other subsystems write a line for every collective.
     vec![(FILE_VARIABLE, OWN_OUTPUT), ("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_SUBSYS", "INIT,NET")]
+}
+
+/// The environment that has NCCL open its ports on the interface with `address`, unless the owner has named one. Left to
+/// itself it takes the machine's first, which the others may not reach, and which a local group need not show them on.
+pub fn interface_variable(address: IpAddr) -> io::Result<Option<(&'static str, String)>> {
+    if env::var_os(INTERFACE_VARIABLE).is_some() {
+        return Ok(None);
+    }
+    let interface =
+        if_addrs::get_if_addrs()?.into_iter().find(|interface| interface.ip() == address.to_canonical());
+    // Without the equals sign, the name would be a prefix.
+    Ok(interface.map(|interface| (INTERFACE_VARIABLE, format!("={}", interface.name))))
 }
 
 /// The transports that this process's NCCL has connected so far.

@@ -4,9 +4,9 @@ use super::arguments::{self, Activations, CopyRows, Epilogue, Gather, Gemm, Norm
 use super::driver::{Address, Launch, Result};
 use super::functions::{GemmKernel, THREADS, WARP};
 use super::gpu_weights::{GpuLayer, GpuMatrix};
-use super::group::Group;
 use super::launcher::Launcher;
 use super::network::Resources;
+use super::rank::Rank;
 use super::step::{Rows, Step, Tasks};
 use super::workspace::{Buffer, max_groups};
 use super::{Family, GemmOp};
@@ -160,15 +160,15 @@ impl<'a> ForwardPass<'a> {
     }
 
     /// Sums what each rank has left in the group's memory, for the next norm to add.
-    fn all_reduce(&mut self, group: &Group) -> Result<()> {
-        self.pending_terms = PendingTerms::SumOfRanks(group.sums());
-        group.all_reduce(&mut self.launcher, self.rows.max)
+    fn all_reduce(&mut self, rank: &Rank) -> Result<()> {
+        self.pending_terms = PendingTerms::SumOfRanks(rank.sums());
+        rank.all_reduce(&mut self.launcher, self.rows.max)
     }
 
     fn router_kernel(&self) -> GemmKernel {
         // The ranks of a group tune apart. They must choose the same experts, so their routers must add in one order.
         let config = self.resources.config;
-        let config = if self.resources.group.is_some() { config.untuned() } else { config };
+        let config = if self.resources.rank.is_some() { config.untuned() } else { config };
         // The router's few rows make so few tiled blocks that most SMs stay idle, unless the tokens are very many.
         let load = self.rows.max / 8;
         GemmKernel::choose(self.step.family, GemmOp::Output, config.tile_config(GemmOp::Output), load)
@@ -303,14 +303,14 @@ impl Stages for ForwardPass<'_> {
     fn project(&mut self, layer: usize) -> Result<()> {
         let matrix = &self.layer(layer).output;
         let input = Activations::at(self.at(Buffer::Attended));
-        let group = self.resources.group.as_ref();
-        let gemm = match group {
+        let rank = self.resources.rank.as_ref();
+        let gemm = match rank {
             None => matrix.gemm(input, Epilogue::Accumulate, Activations::at(self.residual)),
-            Some(group) => group.gemm_into_sums(matrix, input),
+            Some(rank) => rank.gemm_into_sums(matrix, input),
         };
         self.begin(Operation::Output, layer);
         self.launcher.dense_gemm(self.step.family, GemmOp::Output, matrix, self.rows, gemm)?;
-        group.map_or(Ok(()), |group| self.all_reduce(group))
+        rank.map_or(Ok(()), |rank| self.all_reduce(rank))
     }
 
     fn route(&mut self, layer: usize) -> Result<()> {
@@ -358,8 +358,8 @@ impl Stages for ForwardPass<'_> {
         self.begin(Operation::Down, layer);
         self.grouped_gemm(&weights.down, down)?;
         self.pending_terms = PendingTerms::ExpertOutputs;
-        let Some(group) = &self.resources.group else { return Ok(()) };
-        group.sum_experts(&mut self.launcher, self.rows)?;
-        self.all_reduce(group)
+        let Some(rank) = &self.resources.rank else { return Ok(()) };
+        rank.sum_experts(&mut self.launcher, self.rows)?;
+        self.all_reduce(rank)
     }
 }

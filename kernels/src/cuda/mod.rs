@@ -2,7 +2,7 @@
 //!
 //! A step goes from `network` through `step`, which describes the batch, to `forward`, which launches the kernels of
 //! `device_code/`. When decoding, `graphs` captures those launches once and replays them. `sampler` then makes tokens,
-//! which `run_ahead` can feed to the next step without the host. In a split model, `group` adds the collectives.
+//! which `run_ahead` can feed to the next step without the host. In a split model, `rank` adds the collectives.
 
 mod arguments;
 mod attention_tasks;
@@ -15,7 +15,6 @@ mod functions;
 mod gpu;
 mod gpu_weights;
 mod graphs;
-mod group;
 mod images;
 mod inspection;
 mod launcher;
@@ -27,6 +26,7 @@ mod packer;
 mod pages;
 mod prefetch;
 mod probe;
+mod rank;
 mod run_ahead;
 mod sample_launches;
 mod sample_requests;
@@ -46,11 +46,11 @@ pub use gpu::{Discovery, Gpu, discover};
 use gpu_weights::GpuWeights;
 pub use gpu_weights::Placement;
 use graphs::GraphKey;
-pub use group::LinkSpeed;
 pub use images::{built_targets, image};
 pub use nccl::{NcclVersion, UniqueId};
 use network::{Network, Resources};
 pub use probe::{Probe, Stage, Value};
+pub use rank::LinkSpeed;
 use run_ahead::EmbeddingTable;
 pub use sample_requests::rounds as sampling_rounds;
 use sampler::Outcome;

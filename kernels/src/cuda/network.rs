@@ -10,8 +10,8 @@ use super::forward::ForwardPass;
 use super::functions::Functions;
 use super::gpu_weights::{GpuMatrix, GpuWeights};
 use super::graphs::{GraphKey, Graphs};
-use super::group::Group;
 use super::packer::Packer;
+use super::rank::Rank;
 use super::sample_requests::rounds;
 use super::sampler::{Outcome, Sampler};
 use super::step::{self, Step, StepBuilder};
@@ -45,7 +45,7 @@ pub struct Resources {
     /// Set in a model that has a draft model.
     pub aux_states: Option<AuxStates>,
     /// Set in a rank of a split model.
-    pub group: Option<Group>,
+    pub rank: Option<Rank>,
     pub timeline: Timeline,
     pub context: Arc<Context>,
     pub weights: Weights,
@@ -86,7 +86,7 @@ impl Network {
                 workspace: Workspace::new(context, gpu, shape, &capacity)?,
                 gpu_weights: place_weights(&weights)?,
                 aux_states: None,
-                group: None,
+                rank: None,
                 timeline: Timeline::default(),
                 context: context.clone(),
                 weights,
@@ -158,7 +158,7 @@ impl Network {
 impl Resources {
     /// The shape that batches are for. In a rank of a split model, that is the whole model's.
     pub fn model_shape(&self) -> &Shape {
-        self.group.as_ref().map_or(&self.weights.shape, |group| &group.model)
+        self.rank.as_ref().map_or(&self.weights.shape, |rank| &rank.model)
     }
 
     /// The size of a page in this GPU's memory.
@@ -170,7 +170,7 @@ impl Resources {
     pub fn scanned_lm_head(&self, is_coarse: bool) -> GpuMatrix {
         let GpuWeights { lm_head, coarse_lm_head, .. } = &self.gpu_weights;
         let held = coarse_lm_head.as_ref().filter(|_| is_coarse).unwrap_or(lm_head);
-        self.group.as_ref().map_or(*held, |group| group.scanned_part(held))
+        self.rank.as_ref().map_or(*held, |rank| rank.scanned_part(held))
     }
 
     pub fn step_builder(&self) -> StepBuilder<'_> {

@@ -8,8 +8,8 @@ impl Network {
     /// The size of a page as the host gets and gives it. In a split model, only the first rank's host does.
     pub fn host_page_bytes(&self, pool: Attention) -> usize {
         let resources = &self.resources;
-        match &resources.group {
-            Some(group) if !group.share.is_first() => 0,
+        match &resources.rank {
+            Some(rank) if !rank.share.is_first() => 0,
             _ => resources.capacity.cache.dtype.page_bytes(resources.model_shape(), pool),
         }
     }
@@ -40,8 +40,8 @@ impl Network {
         }
         let address = self.page_address(pool, page)?;
         let staging = page_staging(&mut self.page_staging, &self.resources)?;
-        if let Some(group) = &self.resources.group {
-            return group.read_page(&self.resources, pool, address, staging, contents);
+        if let Some(rank) = &self.resources.rank {
+            return rank.read_page(&self.resources, pool, address, staging, contents);
         }
         staging.download(address, bytes)?;
         contents.extend_from_slice(&staging.bytes()?[..bytes]);
@@ -55,8 +55,8 @@ impl Network {
         }
         let address = self.page_address(pool, page)?;
         let staging = page_staging(&mut self.page_staging, &self.resources)?;
-        if let Some(group) = &self.resources.group {
-            return group.write_page(&self.resources, pool, address, staging, contents);
+        if let Some(rank) = &self.resources.rank {
+            return rank.write_page(&self.resources, pool, address, staging, contents);
         }
         staging.bytes()?[..bytes].copy_from_slice(contents);
         staging.upload(bytes, address)
@@ -65,8 +65,8 @@ impl Network {
 
 /// Allocates the pinned memory when a page first needs it.
 fn page_staging<'a>(staging: &'a mut Option<Pinned>, resources: &Resources) -> Result<&'a mut Pinned> {
-    let bytes_for = |pool| match &resources.group {
-        Some(group) => group.page_staging_bytes(&resources.capacity, pool),
+    let bytes_for = |pool| match &resources.rank {
+        Some(rank) => rank.page_staging_bytes(&resources.capacity, pool),
         None => resources.page_bytes(pool),
     };
     match staging {

@@ -91,7 +91,7 @@ impl SampleLaunches {
                 group.sources,
             )?;
         }
-        if resources.group.as_ref().is_some_and(|ranks| !ranks.share.is_first()) {
+        if resources.rank.as_ref().is_some_and(|rank| !rank.share.is_first()) {
             return Ok(());
         }
 
@@ -154,10 +154,10 @@ pub fn launch_lm_head(
     rows: Rows,
     sources: Address,
 ) -> Result<()> {
-    let Resources { workspace, group: ranks, .. } = launcher.resources;
+    let Resources { workspace, rank, .. } = launcher.resources;
     let input = Activations::at(workspace.at(Buffer::Normed));
-    let output = ranks.as_ref().map_or(workspace.at(Buffer::Logits), |ranks| ranks.own_logits(rows.max));
+    let output = rank.as_ref().map_or(workspace.at(Buffer::Logits), |rank| rank.own_logits(rows.max));
     let gemm = Gemm { sources, ..lm_head.gemm(input, Epilogue::Store, Activations::at(output)) };
     launcher.dense_gemm(family, GemmOp::LmHead, lm_head, rows, gemm)?;
-    ranks.as_ref().map_or(Ok(()), |ranks| ranks.gather_logits(launcher, rows.max))
+    rank.as_ref().map_or(Ok(()), |rank| rank.gather_logits(launcher, rows.max))
 }

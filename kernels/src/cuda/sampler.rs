@@ -117,10 +117,10 @@ impl Sampler {
             self.requests_staging.upload(bytes, destination)?;
         }
         self.launch(resources, family, &groups)?;
-        if let Some(ranks) = &resources.group {
+        if let Some(rank) = &resources.rank {
             // The other ranks need the tokens to run ahead.
             let samples = workspace.at(Buffer::Results) + SAMPLES_START as u64;
-            ranks.broadcast(
+            rank.broadcast(
                 &mut Launcher::new(resources),
                 samples,
                 result_bytes(round.len()) - SAMPLES_START,
@@ -152,7 +152,7 @@ impl Sampler {
         };
         // A profile puts events between the kernels, which a graph would not. The ranks of a split model would capture
         // their graphs in different steps, and NCCL may wait for the others during a capture.
-        let uses_graphs = resources.config.graphs && !resources.timeline.is_on() && resources.group.is_none();
+        let uses_graphs = resources.config.graphs && !resources.timeline.is_on() && resources.rank.is_none();
         let (Some(family), &[group], true) = (family, groups, uses_graphs) else { return launch() };
         // A capture takes the host less time than the forward pass that is running meanwhile.
         match self.graphs.entry((family, group)) {

@@ -5,7 +5,7 @@
 use gptoss_kernels::cuda::{Config, CudaDevice, Family, Stage, Value};
 use gptoss_kernels::number::to_bf16;
 use gptoss_kernels::{
-    Attention, Bytes, Device, KvDtype, PAGE_TOKENS, SampleRequest, Shape, Share, WeightDtype,
+    Attention, Bytes, Device, KvDtype, Matrix, PAGE_TOKENS, SampleRequest, Shape, Share, WeightDtype,
 };
 use gptoss_tests::projection::{PERFORMANCE_PAGE, Projection};
 
@@ -37,13 +37,21 @@ pub fn sample_of_120b() -> Shape {
 pub fn decoding_device(share: Share, dense: WeightDtype, prefetch: bool) -> CudaDevice {
     let model = sample_of_120b();
     let shape = share.shape(&model);
-    let mut weights = Random(0).weights(&Shape { experts: 4, ..shape.clone() }, dense);
+    let mut weights = Random(0).weights(&Shape { experts: 4, ..model.clone() }, dense);
+    // The first rank rescores what the others scan, so all take their rows from one LM head.
+    let lm_head = &mut weights.lm_head;
+    for matrix in [&mut lm_head.exact].into_iter().chain(&mut lm_head.coarse) {
+        let rows = share.lm_head_rows(&model);
+        let [start, end] = [rows.start, rows.end].map(|row| matrix.dtype().matrix_bytes(row, model.hidden));
+        *matrix = Matrix::new(matrix.dtype(), rows.len(), model.hidden, matrix.bytes().slice(start..end));
+    }
     // Each layer has weights of its own, or L2 would have them already.
     let without_experts = Shape { intermediate: 64, vocab_size: 64, ..shape.clone() };
     for (index, layer) in weights.layers.iter_mut().enumerate() {
         let seed = index as u64 + 1;
         let own = Random(seed << 32).weights(&without_experts, dense).layers.remove(0);
         layer.qkv = own.qkv;
+        layer.sinks = own.sinks;
         layer.output = own.output;
         layer.router = own.router;
         // Only the first four experts are chosen, so the others need no memory.

@@ -38,8 +38,14 @@ pub fn two_and_four_gpus_follow_transformers(rig: &Rig) {
         let settings = format!("parallel.gpus={gpus} {PATIENT} scheduler.chunk=75 scheduler.decode_share=0");
         let daemon = rig.start("serve", Tiny::Uneven, &settings).ready();
         assert_eq!(daemon.ranks().len(), gpus);
+        splits::assert_nccl_keeps_to("lo", &daemon);
         daemon.said(&[&format!("rank {}: self-test = passed", gpus - 1)]).never_said("warning");
         splits::assert_follows_transformers(&daemon.api, &title);
+        let steps_ahead =
+            || daemon.launches().iter().filter(|launch| launch.kernel == "embed_sampled").count();
+        let before = steps_ahead();
+        daemon.api.complete(&json!({"prompt": [2], "max_tokens": 11, "seed": 1, "ignore_eos": true}));
+        assert!(steps_ahead() - before >= 5 * gpus, "every rank runs ahead in at least half of the steps");
         drop(daemon);
         splits::assert_drafts_follow_transformers(rig, &on_gpus(rig, gpus), &title);
     }
@@ -242,7 +248,7 @@ pub fn a_rank_that_dies_stops_hangs_or_faults_fails_the_request_and_is_replaced(
     drop(daemon);
 
     // A token has two launches of attention. The reply that is asked for again is short enough to stay clear of the fault.
-    for (fault, words) in [("HANG", "has not answered in 10s"), ("FAIL", "CUDA_ERROR_ILLEGAL_ADDRESS")] {
+    for (fault, words) in [("HANG", "no answer in 10s"), ("FAIL", "CUDA_ERROR_ILLEGAL_ADDRESS")] {
         let mut daemon: Daemon =
             rig.serve(&format!("{settings} GPUSIM_{fault}=attention:{}", at_start + 2 * 30 + 1));
         assert_fails_and_forms_again(&mut daemon, words, |_| (), |_| ());

@@ -46,6 +46,16 @@ pub fn assert_drafts_follow_transformers(rig: &Rig, options: &Options, title: &s
     expected.judge(&scores, 1.0).assert_passed(&format!("{title}, decoded with drafts"));
 }
 
+/// Every rank of `daemon` has told NCCL to open its ports only on that interface.
+pub fn assert_nccl_keeps_to(interface: &str, daemon: &Daemon) {
+    let ranks = daemon.ranks();
+    assert!(!ranks.is_empty());
+    for rank in ranks {
+        let environment = std::fs::read_to_string(format!("/proc/{rank}/environ")).unwrap();
+        assert!(environment.contains(&format!("NCCL_SOCKET_IFNAME=={interface}\0")));
+    }
+}
+
 pub fn signal(name: &str, process: u32) {
     assert!(
         Command::new("kill").args([&format!("-{name}"), &process.to_string()]).status().unwrap().success()

@@ -76,6 +76,7 @@ pub fn two_machines_follow_transformers(rig: &Rig) {
     let daemon = assert_follows_transformers(rig, &worker, "", "two machines");
     daemon.said(&["rank 1: weights.placement = mapped", "rank 1: self-test = passed", "transport = NET/IB"]);
     daemon.never_said("warning");
+    [&daemon, &worker].into_iter().for_each(|side| splits::assert_nccl_keeps_to("cable", side));
 }
 
 /// NCCL refuses two ranks of one host on one GPU, so the worker passes for another host.

@@ -35,7 +35,7 @@ function size(bytes) {
 /** `outage` says why requests get no answer now. It stays in view with the state, while `notices` scroll away. */
 function showState(state, outage = "", notices = []) {
   byId("state").dataset.state = state;
-  fill(byId("state"), state.replace("-", " "));
+  fill(byId("state"), state.replaceAll("-", " "));
   fill(byId("outage"), outage);
   byId("outage").hidden = !outage;
   fill(byId("notices"), ...notices.filter(Boolean).map((text) => element("p", "notice", text)));

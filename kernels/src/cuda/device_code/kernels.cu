@@ -9,7 +9,7 @@
 #include "gemm_tiled.cuh"
 #include "copy_rows.cuh"
 #include "embed_sampled.cuh"
-#include "group.cuh"
+#include "rank.cuh"
 #include "route.cuh"
 #include "sample_coarse.cuh"
 #include "sample_filter.cuh"

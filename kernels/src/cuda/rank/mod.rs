@@ -29,7 +29,7 @@ use crate::{Attention, Capacity, Shape, Share};
 const NCCL_BYTES: usize = 1 << 30;
 const BF16_BYTES: usize = 2;
 
-pub struct Group {
+pub struct Rank {
     pub share: Share,
     /// The shape of the whole model.
     pub model: Shape,
@@ -55,7 +55,7 @@ fn parts_bytes(model: &Shape, share: Share, capacity: &Capacity) -> usize {
 }
 
 fn uploaded(context: &Arc<Context>, bytes: &[u8]) -> Result<Allocation> {
-    let memory = Allocation::new(context, bytes.len(), "the group")?;
+    let memory = Allocation::new(context, bytes.len(), "the collectives")?;
     upload(context, bytes, memory.address())?;
     Ok(memory)
 }
@@ -82,34 +82,34 @@ impl CudaDevice {
         let capacity = self.capacity();
         let context = &self.model.resources.context;
         let own_places: Vec<u32> = (0..capacity.tokens as u32).collect();
-        let group = Group {
+        let rank = Rank {
             share,
             model: model.clone(),
-            sums: Allocation::new(context, sums_bytes(model, &capacity), "the group")?,
-            parts: Allocation::new(context, parts_bytes(model, share, &capacity), "the group")?,
+            sums: Allocation::new(context, sums_bytes(model, &capacity), "the collectives")?,
+            parts: Allocation::new(context, parts_bytes(model, share, &capacity), "the collectives")?,
             own_places: uploaded(context, bytemuck::cast_slice(&own_places))?,
             unit_weights: uploaded(context, bytemuck::cast_slice(&vec![1f32; capacity.tokens]))?,
             communicator: Communicator::join(context, id, share)?,
         };
         // A collective also moves padding, which no kernel writes.
-        context.zero(group.sums(), sums_bytes(model, &capacity))?;
-        context.zero(group.parts.address(), parts_bytes(model, share, &capacity))?;
-        let speed = link_test::run(&self.model.resources, &group)?;
+        context.zero(rank.sums(), sums_bytes(model, &capacity))?;
+        context.zero(rank.parts.address(), parts_bytes(model, share, &capacity))?;
+        let speed = link_test::run(&self.model.resources, &rank)?;
 
         self.model.graphs.clear();
         self.model.sampler.clear_graphs();
-        self.model.resources.group = Some(group);
+        self.model.resources.rank = Some(rank);
         self.capture_graphs()?;
         Ok(speed)
     }
 
     /// Fails if a link to another rank has broken. No result may be trusted until this has passed after it.
     pub fn check_links(&self) -> Result<()> {
-        self.model.resources.group.as_ref().map_or(Ok(()), |group| group.communicator.check())
+        self.model.resources.rank.as_ref().map_or(Ok(()), |rank| rank.communicator.check())
     }
 }
 
-impl Group {
+impl Rank {
     /// Where an all-reduce leaves its result.
     pub fn sums(&self) -> Address {
         self.sums.address()

@@ -2,7 +2,7 @@
 //!
 //! To the host, a page is the ranks' own pages one after the other. On the link each is padded to the largest.
 
-use super::Group;
+use super::Rank;
 use crate::cuda::driver::{Address, Pinned, Result};
 use crate::cuda::launcher::Launcher;
 use crate::cuda::network::Resources;
@@ -22,7 +22,7 @@ pub fn part_bytes(model: &Shape, share: Share, capacity: &Capacity, pool: Attent
     page_sizes(model, share.ranks, capacity, pool).max().unwrap_or(0)
 }
 
-impl Group {
+impl Rank {
     /// The pinned memory that a page of `pool` passes through.
     pub fn page_staging_bytes(&self, capacity: &Capacity, pool: Attention) -> usize {
         self.share.ranks * part_bytes(&self.model, self.share, capacity, pool)

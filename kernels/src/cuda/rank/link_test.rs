@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{BF16_BYTES, Group, upload};
+use super::{BF16_BYTES, Rank, upload};
 use crate::cuda::driver::{Address, Event, Graph, Pinned, Result};
 use crate::cuda::launcher::Launcher;
 use crate::cuda::network::Resources;
@@ -29,15 +29,15 @@ pub struct LinkSpeed {
     pub chunk_rate: f64,
 }
 
-pub fn run(resources: &Resources, group: &Group) -> Result<LinkSpeed> {
+pub fn run(resources: &Resources, rank: &Rank) -> Result<LinkSpeed> {
     let rows = CHECKED_ROWS.min(resources.capacity.tokens);
     let verdicts = [
-        ("all-reduce", sums_are_right(resources, group, rows)?),
-        ("all-gather", logits_are_right(resources, group, rows)?),
-        ("broadcast", broadcast_is_right(resources, group)?),
+        ("all-reduce", sums_are_right(resources, rank, rows)?),
+        ("all-gather", logits_are_right(resources, rank, rows)?),
+        ("broadcast", broadcast_is_right(resources, rank)?),
     ];
-    let speed = time(resources, group)?;
-    group.communicator.check()?;
+    let speed = time(resources, rank)?;
+    rank.communicator.check()?;
     match verdicts.into_iter().find(|(_, is_right)| !is_right) {
         None => Ok(speed),
         Some((collective, _)) => Err(DeviceError::Refused(format!(
@@ -54,40 +54,39 @@ fn download(resources: &Resources, from: Address, bytes: usize) -> Result<Vec<u8
 }
 
 /// Each token's last expert gives small whole numbers, whose sums BF16 holds exactly in any order.
-fn sums_are_right(resources: &Resources, group: &Group, rows: usize) -> Result<bool> {
+fn sums_are_right(resources: &Resources, rank: &Rank, rows: usize) -> Result<bool> {
     let Resources { context, workspace, .. } = resources;
-    let hidden = group.model.hidden;
-    let value = |rank: usize, index: usize| (noise::bits(rank as u64, index as u32) % 16) as f32;
+    let hidden = rank.model.hidden;
+    let value = |number: usize, index: usize| (noise::bits(number as u64, index as u32) % 16) as f32;
     let mut outputs = Vec::new();
     for row in 0..rows {
-        outputs.resize(outputs.len() + BF16_BYTES * hidden * (group.model.experts_per_token - 1), 0);
-        outputs
-            .extend((0..hidden).flat_map(|column| to_bf16(value(group.share.rank, row * hidden + column))));
+        outputs.resize(outputs.len() + BF16_BYTES * hidden * (rank.model.experts_per_token - 1), 0);
+        outputs.extend((0..hidden).flat_map(|column| to_bf16(value(rank.share.rank, row * hidden + column))));
     }
     upload(context, &outputs, workspace.at(Buffer::ExpertOutputs))?;
     let count = workspace.at(Buffer::Step);
     upload(context, &(rows as u32).to_le_bytes(), count)?;
 
     let mut launcher = Launcher::new(resources);
-    group.sum_experts(&mut launcher, Rows { count, max: rows })?;
-    group.all_reduce(&mut launcher, rows)?;
-    let sums = download(resources, group.sums(), BF16_BYTES * rows * hidden)?;
+    rank.sum_experts(&mut launcher, Rows { count, max: rows })?;
+    rank.all_reduce(&mut launcher, rows)?;
+    let sums = download(resources, rank.sums(), BF16_BYTES * rows * hidden)?;
     let expected =
-        (0..rows * hidden).map(|index| (0..group.share.ranks).map(|rank| value(rank, index)).sum::<f32>());
+        (0..rows * hidden).map(|index| (0..rank.share.ranks).map(|number| value(number, index)).sum::<f32>());
     Ok(bf16_values(&sums).eq(expected))
 }
 
 /// Each logit is its own place among all the requests' logits.
-fn logits_are_right(resources: &Resources, group: &Group, requests: usize) -> Result<bool> {
-    let stride = group.model.vocab_size.next_multiple_of(ROW_MULTIPLE);
-    let first_row = group.share.lm_head_rows(&group.model).start;
-    let rows = first_row..first_row + group.share.scanned_rows(&group.model);
+fn logits_are_right(resources: &Resources, rank: &Rank, requests: usize) -> Result<bool> {
+    let stride = rank.model.vocab_size.next_multiple_of(ROW_MULTIPLE);
+    let first_row = rank.share.lm_head_rows(&rank.model).start;
+    let rows = first_row..first_row + rank.share.scanned_rows(&rank.model);
     let own: Vec<f32> = (0..requests)
         .flat_map(|request| rows.clone().map(move |row| (request * stride + row) as f32))
         .collect();
-    upload(&resources.context, bytemuck::cast_slice(&own), group.own_logits(requests))?;
-    group.gather_logits(&mut Launcher::new(resources), requests)?;
-    if !group.share.is_first() {
+    upload(&resources.context, bytemuck::cast_slice(&own), rank.own_logits(requests))?;
+    rank.gather_logits(&mut Launcher::new(resources), requests)?;
+    if !rank.share.is_first() {
         return Ok(true);
     }
     let expected: Vec<f32> = (0..requests * stride).map(|place| place as f32).collect();
@@ -95,20 +94,20 @@ fn logits_are_right(resources: &Resources, group: &Group, requests: usize) -> Re
     Ok(download(resources, resources.workspace.at(Buffer::Logits), expected.len())? == expected)
 }
 
-fn broadcast_is_right(resources: &Resources, group: &Group) -> Result<bool> {
-    let bytes_of = |rank: usize| Vec::from_iter((0..=u8::MAX).map(|byte| byte ^ rank as u8));
-    let own = bytes_of(group.share.rank);
-    let start = group.parts.address();
+fn broadcast_is_right(resources: &Resources, rank: &Rank) -> Result<bool> {
+    let bytes_of = |number: usize| Vec::from_iter((0..=u8::MAX).map(|byte| byte ^ number as u8));
+    let own = bytes_of(rank.share.rank);
+    let start = rank.parts.address();
     upload(&resources.context, &own, start)?;
-    group.broadcast(&mut Launcher::new(resources), start, own.len())?;
+    rank.broadcast(&mut Launcher::new(resources), start, own.len())?;
     Ok(download(resources, start, own.len())? == bytes_of(0))
 }
 
-fn time(resources: &Resources, group: &Group) -> Result<LinkSpeed> {
+fn time(resources: &Resources, rank: &Rank) -> Result<LinkSpeed> {
     let Resources { context, capacity, .. } = resources;
-    let chunk_bytes = BF16_BYTES * capacity.tokens * group.model.hidden;
-    context.zero(group.sums(), chunk_bytes)?;
-    let reduce = |rows| group.all_reduce(&mut Launcher::new(resources), rows);
+    let chunk_bytes = BF16_BYTES * capacity.tokens * rank.model.hidden;
+    context.zero(rank.sums(), chunk_bytes)?;
+    let reduce = |rows| rank.all_reduce(&mut Launcher::new(resources), rows);
     let median_seconds = |queue: &dyn Fn() -> Result<()>| {
         let mut seconds = (0..ROUNDS).map(|_| Event::time(context, queue)).collect::<Result<Vec<_>>>()?;
         seconds.sort_by(f64::total_cmp);
