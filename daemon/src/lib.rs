@@ -21,4 +21,5 @@ pub mod status;
 pub mod store;
 mod supervisor;
 pub mod tools;
+mod units;
 mod worker;

@@ -56,9 +56,9 @@ def test_what_no_restart_mends_is_not_restarted(box, damage, cause):
     assert cause in box.journal()
 
 
-def test_stopping_lets_a_running_request_finish(box, connect):
+def assert_a_stop_lets_a_request_finish(box, connect, tokens):
     stream = connect(box).completions.create(
-        model="default", prompt="Hi", max_tokens=2000, stream=True, extra_body={"ignore_eos": True}
+        model="default", prompt="Hi", max_tokens=tokens, stream=True, extra_body={"ignore_eos": True}
     )
     next(stream)
     with ThreadPoolExecutor() as pool:
@@ -66,6 +66,10 @@ def test_stopping_lets_a_running_request_finish(box, connect):
         box.run("systemctl stop gptoss")
     assert rest.result()[-1].choices[0].finish_reason == "length"
     assert box.unit("Result") == "success"
+
+
+def test_stopping_lets_a_running_request_finish(box, connect):
+    assert_a_stop_lets_a_request_finish(box, connect, 2000)
 
 
 def test_the_socket_starts_the_service_and_the_first_request_is_answered(box, connect):
@@ -116,7 +120,9 @@ def test_a_leader_waits_for_its_worker_and_a_stop_lets_their_request_finish(box,
     assert box.run("systemctl show gptoss-worker --value --property=UnitFileState") == "disabled"
     assert len(box.run("sudo gptoss worker secret", "owner")) > 48
     assert box.attempt("cat /var/lib/gptoss/worker.secret", "visitor").status != 0
-    simulated = f"{SIMULATED} GPTOSS_KERNELS_EXPERTS=marlin GPTOSS_CACHE_TOKENS=4096 GPTOSS_PARALLEL_TIMEOUT=55"
+    simulated = (
+        f"{SIMULATED} GPTOSS_KERNELS_EXPERTS=marlin GPTOSS_CACHE_TOKENS=4096 GPTOSS_PARALLEL_TIMEOUT=55"
+    )
     box.override("gpu", f"{simulated} GPTOSS_PARALLEL_WORKERS=localhost:8100 GPTOSS_SERVICE_DRAIN=10min")
     box.override("gpu", f"{simulated} NCCL_HOSTID=worker", "gptoss-worker")
     box.run("systemctl restart gptoss")
@@ -125,12 +131,7 @@ def test_a_leader_waits_for_its_worker_and_a_stop_lets_their_request_finish(box,
     box.run("systemctl enable --now gptoss-worker")
     wait_until(lambda: box.state() == "ready", "the group has formed")
     assert "rank 1 on localhost:8100" in box.run("gptoss status")
-    stream = connect(box).completions.create(
-        model="default", prompt="Hi", max_tokens=60, stream=True, extra_body={"ignore_eos": True}
-    )
-    next(stream)
-    with ThreadPoolExecutor() as pool:
-        rest = pool.submit(list, stream)
-        box.run("systemctl stop gptoss")
-    assert rest.result()[-1].choices[0].finish_reason == "length"
-    assert box.unit("Result") == "success"
+    assert_a_stop_lets_a_request_finish(box, connect, 60)
+
+    assert "this machine is a worker" in box.attempt("gptoss status").errors
+    assert "this machine is a worker" in box.attempt("gptoss doctor").output

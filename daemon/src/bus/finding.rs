@@ -47,7 +47,11 @@ impl Daemons {
                 Err(error) => absences.push(format!("{} cannot be reached: {error}", describe(bus))),
             }
         }
-        let cure = "start one with `sudo systemctl start gptoss`, and see why it stopped with `journalctl -u gptoss`";
+        let cure = if found.is_empty() && crate::units::is_active(crate::units::WORKER) {
+            "this machine is a worker, so ask on its leader, or see `journalctl -u gptoss-worker`"
+        } else {
+            "start one with `sudo systemctl start gptoss`, and see why it stopped with `journalctl -u gptoss`"
+        };
         Ok(Self { found, absences, cure })
     }
 

@@ -13,6 +13,9 @@ use super::weights::{Kind, Original};
 use super::{Installed, ModelStore, ollama};
 use crate::settings::{HubModel, ModelName, name_of_folder};
 
+const NOT_IN_OLLAMA: &str = "no such model in Ollama's store; if that store is elsewhere, name it in OLLAMA_MODELS, \
+    and if it is its service's, use sudo";
+
 impl ModelStore {
     /// `from` is a path, a repository in the Hugging Face cache, or a name of Ollama's. `served_as` replaces the name
     /// that it gives.
@@ -56,16 +59,17 @@ impl ModelStore {
 
     fn absence(&self, from: &str, named: Option<&ModelName>) -> anyhow::Error {
         let Some(ModelName::Hub(model)) = named else {
-            return anyhow!(
-                "there is no file or folder {from:?}, and no such model in Ollama's store; if that store is elsewhere, \
-                 name it in OLLAMA_MODELS, and if it is its service's, use sudo"
-            );
+            return anyhow!("there is no file or folder {from:?}, and {NOT_IN_OLLAMA}");
         };
         let cache = self.hugging_face_cache.as_deref().unwrap_or(Path::new("~/.cache/huggingface/hub"));
         let mut message = format!(
             "there is no whole {model} in {}; give its folder, or fetch it with `gptoss pull {model}`",
             cache.display()
         );
+        // Only Ollama writes a name with a colon.
+        if from.contains(':') {
+            message += &format!("\nThere is {NOT_IN_OLLAMA}");
+        }
         for command in self.commands_for_other_copies(model) {
             message += &format!("\nAnother program has a copy: {command}");
         }

@@ -31,6 +31,7 @@ fn doctor_takes_the_steps_of_a_start_and_gives_the_cure_for_each_failure() {
         .fails(&["VLLM_USE_V1: no effect", "ok       vocabulary", " GB/s", ONLY_THE_ANSWERS])
         .output;
     assert!(!output.contains("secret"));
+    doctor("--listen 0 --set model.known_answers=false").succeeds(&["warning  known answers"]);
     doctor("--listen 0 --set memory.limit=2MiB").fails(&["FAILED   memory", "raise memory.limit"]);
     doctor("--set model.dens=bf16").fails(&["FAILED   settings", "did you mean model.dense?"]);
     user.run("doctor --listen 0").fails(&["FAILED   checkpoint", "gptoss pull gpt-oss-20b"]);

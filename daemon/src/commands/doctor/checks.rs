@@ -137,6 +137,16 @@ impl Checks {
             self.add(Check::Ability { name: ability.name }, verdict, ability.finding);
         }
     }
+
+    /// For a model whose owner has said that it need not know them, such as one that is not for chat.
+    pub fn excuse_known_answers(&mut self) {
+        for result in &mut self.results {
+            if result.check == Check::KnownAnswers && result.verdict == Verdict::Failed {
+                result.verdict = Verdict::Warning;
+                result.finding += "\nThat is no failure, since model.known_answers is off.";
+            }
+        }
+    }
 }
 
 /// The decisions that name the device, one a line.

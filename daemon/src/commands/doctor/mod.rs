@@ -48,6 +48,10 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         without_daemon::check(&mut checks, settings);
     }
 
+    if settings.as_ref().is_some_and(|settings| !settings.model.known_answers) {
+        checks.excuse_known_answers();
+    }
+
     if flags.json {
         print_json(&checks, settings.as_ref(), status);
     } else {

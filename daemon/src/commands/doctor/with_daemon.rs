@@ -98,9 +98,6 @@ fn check_model(checks: &mut Checks, daemon: &Daemon, status: &Status) {
     checks.add_load_report(&status.kernels);
     check_known_answers(checks, daemon, status);
     check_bandwidth(checks, status.observed.speed);
-    if status.decision(gptoss_kernels::Subject::Ranks).is_some() {
-        return checks.add(Check::Digests, Verdict::Skipped, "each rank checks its own share after a load");
-    }
     // This comes last, since damage makes the daemon unload the model.
     check_digests(checks, daemon);
 }

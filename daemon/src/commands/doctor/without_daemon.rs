@@ -1,7 +1,6 @@
 //! Without a daemon, the checks take the steps of a start, one by one.
 
 use std::io::Write;
-use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -20,6 +19,7 @@ use super::machine;
 use crate::models::{self, Missing, Unservable};
 use crate::settings::Settings;
 use crate::status::Decision;
+use crate::units;
 
 /// A GB10 that reads fewer bytes a second is not healthy. Others have measured 231 to 251 GB/s on healthy ones.
 const MIN_BANDWIDTH_OF_A_GB10: f64 = 180e9;
@@ -37,6 +37,11 @@ const CHECKS_OF_A_START: [Check; 9] = [
 ];
 
 pub fn check(checks: &mut Checks, settings: &Settings) {
+    // A worker's machine need not hold the whole model, and must not pack it.
+    if units::is_active(units::WORKER) {
+        let finding = "this machine is a worker, whose ranks its leader tests; run `gptoss doctor` there";
+        return checks.add(Check::Group, Verdict::Skipped, finding);
+    }
     let is_port_free = check_port(checks, settings);
     match models::engine_options(settings) {
         Ok(options) => {
@@ -62,7 +67,7 @@ fn check_port(checks: &mut Checks, settings: &Settings) -> bool {
     let listener = crate::server::listen(address).with_context(|| {
         format!("cannot listen on {address}; stop the program that has the port, or set server.listen")
     });
-    if listener.is_err() && has_socket_unit() {
+    if listener.is_err() && units::is_active(units::SOCKET) {
         checks.add(Check::Port, Verdict::Ok, "gptoss.socket has it, and starts the service at a request");
         checks.add(
             Check::SelfTest,
@@ -75,11 +80,6 @@ fn check_port(checks: &mut Checks, settings: &Settings) -> bool {
         return false;
     }
     checks.record(Check::Port, listener, |_| format!("{address} is free")).is_some()
-}
-
-fn has_socket_unit() -> bool {
-    let asked = Command::new("systemctl").args(["is-active", "gptoss.socket"]).output();
-    asked.is_ok_and(|answer| answer.status.success())
 }
 
 /// A checkpoint that has a device, and fits in its memory.
