@@ -8,7 +8,7 @@ use crate::checkpoint::Checkpoint;
 use crate::dense_choice::Choice;
 use crate::group::Survey;
 use crate::options::Options;
-use crate::plan::{MemoryPlan, PlanError, PlanSummary};
+use crate::plan::{Holding, MemoryPlan, PlanError, PlanSummary};
 use crate::source::{Load, LoadError, Purpose, Source};
 use crate::stats::Footprint;
 
@@ -22,17 +22,19 @@ pub struct Fit {
 impl Fit {
     /// The plans are made even if they do not fit: `check` tells.
     pub fn of(checkpoint: &Checkpoint, options: &Options) -> Result<Self, LoadError> {
-        Self::replacing(checkpoint, options, 0)
+        Self::replacing(checkpoint, options, &[])
     }
 
-    /// For when another model will have given back `freed` bytes, on each rank.
-    pub fn replacing(checkpoint: &Checkpoint, options: &Options, freed: u64) -> Result<Self, LoadError> {
+    /// For when another model will have given back `freed`.
+    pub fn replacing(
+        checkpoint: &Checkpoint,
+        options: &Options,
+        freed: &[Holding],
+    ) -> Result<Self, LoadError> {
         let local_ranks = options.parallel.gpus;
         if !options.parallel.is_split() {
-            return Ok(Self {
-                plans: vec![MemoryPlan::replacing(checkpoint, options, freed)?.summary()],
-                local_ranks,
-            });
+            let plan = MemoryPlan::replacing(checkpoint, options, &Holding::on(None, freed))?;
+            return Ok(Self { plans: vec![plan.summary()], local_ranks });
         }
         let choice = Choice::recall(checkpoint, options);
         let mut plans = Survey::take(serving(checkpoint, &choice.applied_to(options)), freed)?.plans();
@@ -69,10 +71,10 @@ impl fmt::Display for Fit {
 }
 
 /// Writes the kernel-ready files that a load would need, on every machine that would hold a part of the model.
-pub fn pack_ahead(checkpoint: &Checkpoint, options: &Options) -> Result<(), LoadError> {
+pub fn pack_ahead(checkpoint: &Checkpoint, options: &Options, freed: &[Holding]) -> Result<(), LoadError> {
     let options = Choice::recall(checkpoint, options).applied_to(options);
     let load = serving(checkpoint, &options);
-    if options.parallel.is_split() { Survey::take(load, 0)?.pack() } else { Ok(load.pack()?) }
+    if options.parallel.is_split() { Survey::take(load, freed)?.pack() } else { Ok(load.pack()?) }
 }
 
 fn serving<'a>(checkpoint: &'a Checkpoint, options: &'a Options) -> Load<'a> {

@@ -1,5 +1,7 @@
 //! A model that is loaded on its device and ready for an engine.
 
+use std::sync::Arc;
+
 use gptoss_kernels::{Capacity, Decision, Device, Shape, Share, WeightDtype};
 
 use crate::backend::{Chunks, Setup};
@@ -12,8 +14,8 @@ use crate::draft_sources::Proposers;
 use crate::fit::Fit;
 use crate::group::{self, GroupHealth};
 use crate::options::{Options, Policy};
-use crate::packed::{self, PackError, Seal};
-use crate::plan::{DEFAULT_REQUEST_BYTES, PlanError};
+use crate::packed::{self, Auditable, PackError, Seal};
+use crate::plan::{DEFAULT_REQUEST_BYTES, Holding, PlanError};
 use crate::record::Record;
 use crate::source::{Load, LoadError, Local, Opened, Purpose, Source};
 use crate::stats::Footprint;
@@ -29,6 +31,8 @@ pub struct Model {
     /// The load report.
     pub decisions: Vec<Decision>,
     pub footprint: Footprint,
+    pub holdings: Vec<Holding>,
+    pub copy: Arc<dyn Auditable>,
     /// They tell whether another program has written to the files of the weights.
     pub seals: Vec<Seal>,
     /// `None` for a device that was opened elsewhere.
@@ -67,14 +71,21 @@ impl Model {
             let (device, mut opened) = group::form(load)?;
             opened.decisions.push(choice.decision);
             let group = Some(device.health());
-            return Ok(Self { group, ..Self::on(Box::new(device), opened, load) });
+            let copy = device.copies();
+            return Ok(Self { group, copy, ..Self::on(Box::new(device), opened, load) });
         }
         let Local { device, opened, packed, claim } = load.in_this_process(&choice.decision)?;
-        Ok(Self { seals: packed.seals, claim, ..Self::on(device, opened, load) })
+        Ok(Self {
+            copy: Arc::new(packed.seals.clone()),
+            seals: packed.seals,
+            claim,
+            ..Self::on(device, opened, load)
+        })
     }
 
     fn on(device: Box<dyn Device>, opened: Opened, load: Load<'_>) -> Self {
-        let Opened { capacity, chunks, footprint, decisions, setup, draft_model, page_facts } = opened;
+        let Opened { capacity, chunks, footprint, holdings, decisions, setup, draft_model, page_facts } =
+            opened;
         let fingerprint = match load.source {
             Source::Checkpoint(checkpoint) => Some(fingerprint(checkpoint, page_facts)),
             Source::Random { .. } => None,
@@ -85,6 +96,7 @@ impl Model {
             proposers: load.options.speculation.proposers(draft_model),
             decisions,
             footprint,
+            holdings,
             setup: Some(setup),
             fingerprint,
             ..Self::with_device(device, load.source.shape().clone(), capacity)
@@ -104,6 +116,8 @@ impl Model {
             proposers: Proposers::default(),
             decisions: Vec::new(),
             footprint: Footprint { requests: DEFAULT_REQUEST_BYTES, ..Footprint::default() },
+            holdings: Vec::new(),
+            copy: Arc::new(Vec::<Seal>::new()),
             seals: Vec::new(),
             setup: None,
             known_answers: None,

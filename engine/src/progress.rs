@@ -90,6 +90,12 @@ impl fmt::Display for LoadStage {
     }
 }
 
+/// The bytes that this process has read from disks, which includes page faults in mapped weights.
+pub fn disk_bytes_read() -> Option<u64> {
+    let counters = std::fs::read_to_string("/proc/self/io").ok()?;
+    counters.lines().find_map(|line| line.strip_prefix("read_bytes:"))?.trim().parse().ok()
+}
+
 type Callback = dyn Fn(&LoadStage) + Send + Sync;
 
 /// Where a load reports its stages, and learns that it is to stop. The default only logs them.

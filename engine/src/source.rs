@@ -10,7 +10,7 @@ use crate::dense_choice::WITHOUT_VERDICT;
 use crate::draft_sources::DraftModelInfo;
 use crate::options::{Options, Placement};
 use crate::packed::{self, PackError, Packed, Seal};
-use crate::plan::{MemoryPlan, PlanError};
+use crate::plan::{Holding, MemoryPlan, PlanError};
 use crate::progress::LoadStage;
 use crate::random;
 use crate::stats::Footprint;
@@ -59,6 +59,8 @@ pub struct Opened {
     pub capacity: Capacity,
     pub chunks: Chunks,
     pub footprint: Footprint,
+    /// One for each rank.
+    pub holdings: Vec<Holding>,
     pub decisions: Vec<Decision>,
     pub setup: Setup,
     pub draft_model: Option<DraftModelInfo>,
@@ -199,6 +201,7 @@ impl Load<'_> {
             capacity: plan.capacity,
             chunks: plan.chunks,
             footprint: plan.footprint(),
+            holdings: vec![plan.holding()],
             decisions,
             setup,
             draft_model: draft_model.map(|draft| draft.info()),

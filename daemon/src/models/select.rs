@@ -6,7 +6,7 @@ use anyhow::{anyhow, bail, ensure};
 use gptoss_engine::checkpoint::Checkpoint;
 use gptoss_engine::fit::Fit;
 use gptoss_engine::options::{Method, Options};
-use gptoss_engine::plan::PlanError;
+use gptoss_engine::plan::{Holding, PlanError};
 
 use super::{Installed, ModelStore};
 use crate::settings::{HubModel, ModelName, Settings, SettingsError, name_of_folder};
@@ -29,17 +29,17 @@ pub enum Unservable {
 
 /// The model that the settings name, or else the largest installed gpt-oss that fits.
 pub fn select(settings: &Settings, missing: Missing) -> anyhow::Result<Installed> {
-    select_replacing(settings, missing, 0)
+    select_replacing(settings, missing, &[])
 }
 
-/// Selects as [`select`] does, but counts on another model giving back `freed_bytes` of memory first.
+/// Selects as [`select`] does, but counts on another model giving back `freed` first.
 pub fn select_replacing(
     settings: &Settings,
     missing: Missing,
-    freed_bytes: u64,
+    freed: &[Holding],
 ) -> anyhow::Result<Installed> {
     let model = match &settings.model.name {
-        None => return largest_that_fits(settings, freed_bytes),
+        None => return largest_that_fits(settings, freed),
         Some(ModelName::Folder(folder)) => return Installed::in_folder(folder),
         Some(ModelName::Hub(model)) => model,
     };
@@ -97,7 +97,7 @@ fn draft_folder(settings: &Settings) -> Result<Option<PathBuf>, SettingsError> {
     Ok(Some(installed.folder))
 }
 
-fn largest_that_fits(settings: &Settings, freed_bytes: u64) -> anyhow::Result<Installed> {
+fn largest_that_fits(settings: &Settings, freed: &[Holding]) -> anyhow::Result<Installed> {
     let store = ModelStore::new(settings)?;
     let options = engine_options(settings)?;
     let mut too_large = Vec::new();
@@ -110,7 +110,7 @@ fn largest_that_fits(settings: &Settings, freed_bytes: u64) -> anyhow::Result<In
             continue;
         };
         let checkpoint = Checkpoint::open(&installed.folder)?;
-        match Fit::replacing(&checkpoint, &options, freed_bytes)?.check() {
+        match Fit::replacing(&checkpoint, &options, freed)?.check() {
             Ok(()) => {
                 for reason in too_large {
                     tracing::warn!("{reason}");

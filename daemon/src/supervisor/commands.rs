@@ -122,10 +122,10 @@ impl Machine {
     /// Checks and packs `model`, or else the one that `settings` mean. The state stays as it is meanwhile, so the
     /// old model goes on serving.
     fn prepare(&mut self, settings: Settings, model: Option<Installed>) {
-        let freed_bytes = self.slot.status().memory.total;
+        let freed = self.slot.engine().map(|engine| engine.holdings().to_vec()).unwrap_or_default();
         let in_memory = self.in_memory();
         let work = move || {
-            let model = loading::prepare(model, &settings, freed_bytes)?;
+            let model = loading::prepare(model, &settings, &freed)?;
             let is_in_memory = match in_memory {
                 Some(in_memory) => {
                     in_memory.would_be_loaded_by(&model, &models::engine_options(&settings)?)?

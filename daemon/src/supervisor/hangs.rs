@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use gptoss_engine::Engine;
-use gptoss_engine::progress::LoadStage;
+use gptoss_engine::progress::{LoadStage, disk_bytes_read};
 
 use super::machine::TICK;
 use crate::settings::Settings;
@@ -82,12 +82,6 @@ impl LoadWatch {
     fn unexplained_silence(&self) -> Duration {
         self.silence.saturating_sub(self.tuning_allowance)
     }
-}
-
-/// The bytes that this process has read from disks, which includes page faults in mapped weights.
-fn disk_bytes_read() -> Option<u64> {
-    let counters = std::fs::read_to_string("/proc/self/io").ok()?;
-    counters.lines().find_map(|line| line.strip_prefix("read_bytes:"))?.trim().parse().ok()
 }
 
 /// Watches how long the engine's current step has lasted.

@@ -7,6 +7,7 @@ use gptoss_engine::backend::Setup;
 use gptoss_engine::checkpoint::Checkpoint;
 use gptoss_engine::fit::Fit;
 use gptoss_engine::options::{Options, Policy};
+use gptoss_engine::plan::Holding;
 use gptoss_engine::stats::Footprint;
 use gptoss_kernels::{Decision, Subject};
 
@@ -39,6 +40,7 @@ pub struct InMemory {
     options: Options,
     is_on_cpu: bool,
     footprint: Footprint,
+    holdings: Vec<Holding>,
     decisions: Vec<Decision>,
 }
 
@@ -49,6 +51,7 @@ impl InMemory {
             options: options.clone(),
             is_on_cpu: matches!(engine.setup(), Some(Setup::Cpu { .. })),
             footprint: engine.footprint(),
+            holdings: engine.holdings().to_vec(),
             decisions: engine.decisions(),
         }
     }
@@ -83,7 +86,7 @@ impl InMemory {
             return Ok(false);
         }
         let next = Options { policy: loaded.policy, ..next.clone() };
-        let plan = Fit::replacing(&Checkpoint::open(&model.folder)?, &next, self.footprint.total)?;
+        let plan = Fit::replacing(&Checkpoint::open(&model.folder)?, &next, &self.holdings)?;
         let is_decided_alike =
             |subject| value_of(plan.decisions(), subject) == value_of(&self.decisions, subject);
         Ok(plan.footprint() == self.footprint && PLANNED_SUBJECTS.into_iter().all(is_decided_alike))

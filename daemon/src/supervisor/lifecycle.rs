@@ -19,6 +19,8 @@ use crate::status;
 const RETRY_WITHOUT_MODEL: Duration = Duration::from_secs(1);
 const RETRY_WITHOUT_MEMORY: Duration = Duration::from_secs(5);
 const RETRY_WITHOUT_RANK: Duration = Duration::from_secs(5);
+/// A load reads the whole model, so each further one that a rank fails doubles the wait, this many times.
+const MAX_DOUBLINGS: u32 = 5;
 
 impl Machine {
     pub(super) fn first_state(&mut self) -> State {
@@ -46,7 +48,7 @@ impl Machine {
             memory::check_floor(&settings)?;
             if was_waiting {
                 // A load that is bound to fail would hold requests and fill the log at every retry.
-                loading::check_fit(&model, &settings, 0)?;
+                loading::check_fit(&model, &settings, &[])?;
             }
             Ok(model)
         };
@@ -92,6 +94,7 @@ impl Machine {
         tracing::info!("ready: serving {} on {}/v1", load.model.name, self.slot.observed().url);
         self.model = Some(load.model);
         self.yielded_bytes = None;
+        self.failed_loads = 0;
         self.last_activity.time = Instant::now();
         match load.cause {
             LoadCause::Automatic => State::Ready,
@@ -168,7 +171,9 @@ impl Machine {
                 not_before: Instant::now() + RETRY_WITHOUT_MEMORY,
             }),
             Obstacle::RankLost => {
-                Vacancy::WaitingForRank(Retry { detail, not_before: Instant::now() + RETRY_WITHOUT_RANK })
+                let doublings = self.failed_loads.saturating_sub(1).min(MAX_DOUBLINGS);
+                let not_before = Instant::now() + RETRY_WITHOUT_RANK * 2u32.pow(doublings);
+                Vacancy::WaitingForRank(Retry { detail, not_before })
             }
         });
         // Only the first failure is logged. A retry that fails again leaves the public state as it was.

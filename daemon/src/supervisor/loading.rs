@@ -8,8 +8,8 @@ use gptoss_engine::checkpoint::{Checkpoint, CheckpointError, adapter};
 use gptoss_engine::disk_cache::DiskCache;
 use gptoss_engine::fit::{self, Fit};
 use gptoss_engine::options::Options;
-use gptoss_engine::packed::{self, Auditor, PackError, Seal};
-use gptoss_engine::plan::PlanError;
+use gptoss_engine::packed::{self, Auditable, Auditor, PackError};
+use gptoss_engine::plan::{Holding, PlanError};
 use gptoss_engine::progress::Progress;
 use gptoss_engine::tokenizer::{Tokenizer, TokenizerError};
 use gptoss_engine::{Engine, LoadError, Model, known_answers};
@@ -79,32 +79,40 @@ pub fn classify(error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-/// Checks that the memory plan fits. `freed_bytes` is the memory of the model that this one would replace.
-pub fn check_fit(installed: &Installed, settings: &Settings, freed_bytes: u64) -> anyhow::Result<Checkpoint> {
+/// Checks that the memory plan fits. `freed` is what the model holds that this one would replace.
+pub fn check_fit(
+    installed: &Installed,
+    settings: &Settings,
+    freed: &[Holding],
+) -> anyhow::Result<Checkpoint> {
     let checkpoint = Checkpoint::open(&installed.folder)?;
-    Fit::replacing(&checkpoint, &models::engine_options(settings)?, freed_bytes)?.check()?;
+    Fit::replacing(&checkpoint, &models::engine_options(settings)?, freed)?.check()?;
     Ok(checkpoint)
 }
 
 /// Does all of a load that can be done while another model serves, for `model` or else for the one that
 /// `settings` mean.
-pub fn prepare(model: Option<Installed>, settings: &Settings, freed_bytes: u64) -> anyhow::Result<Installed> {
+pub fn prepare(
+    model: Option<Installed>,
+    settings: &Settings,
+    freed: &[Holding],
+) -> anyhow::Result<Installed> {
     let model = match model {
         Some(model) => model,
-        None => models::select_replacing(settings, Missing::Refuse, freed_bytes)?,
+        None => models::select_replacing(settings, Missing::Refuse, freed)?,
     };
-    check_and_pack(&model, settings, freed_bytes).with_context(|| format!("cannot serve {}", model.name))?;
+    check_and_pack(&model, settings, freed).with_context(|| format!("cannot serve {}", model.name))?;
     Ok(model)
 }
 
 /// Packing reads every weight, so it finds damage too.
-fn check_and_pack(installed: &Installed, settings: &Settings, freed_bytes: u64) -> anyhow::Result<()> {
-    let checkpoint = check_fit(installed, settings, freed_bytes)?;
+fn check_and_pack(installed: &Installed, settings: &Settings, freed: &[Holding]) -> anyhow::Result<()> {
+    let checkpoint = check_fit(installed, settings, freed)?;
     let mut in_use = InUse::default();
     in_use.add_checkpoint(&checkpoint);
     installed.default_sampling()?;
     Tokenizer::for_checkpoint(checkpoint.folder(), &settings.tokenizer_sources()?)?;
-    Ok(fit::pack_ahead(&checkpoint, &models::engine_options(settings)?)?)
+    Ok(fit::pack_ahead(&checkpoint, &models::engine_options(settings)?, freed)?)
 }
 
 /// A model that is ready, with what the supervisor keeps of it.
@@ -158,25 +166,25 @@ pub fn load(
         let planned_bytes = Fit::of(&checkpoint, &options).map_or(0, |fit| fit.footprint().total);
         return Err(GaveWay { planned_bytes }.into());
     }
-    let (model, seals) = outcome?;
+    let (model, copy) = outcome?;
     model.engine.attach_disk(disk_cache)?;
     in_use.add_kernel_ready_copy(&packed::folder(&options.cache_folder, checkpoint.folder()));
     if checkpoint.base_folder().is_some() {
         packed::files_of_experts(&options.cache_folder, &checkpoint).iter().for_each(|file| in_use.add(file));
     }
     let auditor =
-        Auditor::start(seals).context("cannot start the thread that checks the kernel-ready copy")?;
+        Auditor::start(copy).context("cannot start the thread that checks the kernel-ready copy")?;
     Ok(Loaded { model, residence: Residence { options, in_use, auditor } })
 }
 
-/// Loads the weights and the tokenizer side by side, and starts the engine. The seals are those of the weights.
+/// Loads the weights and the tokenizer side by side, and starts the engine. Also gives the kernel-ready copy.
 fn start_engine(
     installed: Installed,
     checkpoint: &Checkpoint,
     settings: &Settings,
     load_model: LoadModel,
     progress: Progress,
-) -> anyhow::Result<(LoadedModel, Vec<Seal>)> {
+) -> anyhow::Result<(LoadedModel, Arc<dyn Auditable>)> {
     let options = Options { progress, ..models::engine_options(settings)? };
     let sources = settings.tokenizer_sources()?;
     let default_sampling = installed.default_sampling()?;
@@ -191,10 +199,10 @@ fn start_engine(
     tracing::info!("vocabulary: {}", tokenizer.origin());
     let Installed { name, description, .. } = installed;
     let model = model?;
-    let seals = model.seals.clone();
+    let copy = model.copy.clone();
     let engine = Engine::start(model, tokenizer.clone())?;
     if settings.model.known_answers && !options.progress.is_cancelled() {
         known_answers::check_once(&engine, &options.progress);
     }
-    Ok((LoadedModel { name, description, root, engine, tokenizer, default_sampling }, seals))
+    Ok((LoadedModel { name, description, root, engine, tokenizer, default_sampling }, copy))
 }

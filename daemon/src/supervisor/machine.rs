@@ -45,6 +45,8 @@ pub struct Machine {
     pub has_started: bool,
     /// The last model was freed because its kernel-ready copy was damaged.
     pub is_repairing: bool,
+    /// The loads that have failed since one last served.
+    pub failed_loads: u32,
     pub last_activity: Activity,
     pub commands: CommandQueue,
     pub warnings: Warnings,
@@ -92,6 +94,7 @@ impl Machine {
             yielded_bytes: None,
             has_started: false,
             is_repairing: false,
+            failed_loads: 0,
             last_activity: Activity { time: Instant::now(), total_requests: 0 },
             commands: CommandQueue::default(),
             events,

@@ -29,7 +29,7 @@ mod warnings;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use gptoss_engine::disk_cache::Erasure;
 use gptoss_engine::harmony::Effort;
 use gptoss_engine::known_answers::{self, Examination};
@@ -40,7 +40,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use hangs::LoadHealth;
 pub use loading::{BadCheckpoint, LoadModel};
 use machine::Machine;
-pub use memory::{Memory, check_floor};
+pub use memory::{Memory, check_floor, return_to_system};
 pub use nvidia_wait::DRIVER_NODES;
 pub use state::Command;
 use state::{Event, Reply};
@@ -167,11 +167,6 @@ impl Supervisor {
 
     /// Checks the loaded model's kernel-ready copy against its digests. The task packs a damaged one again.
     pub async fn check_copy(&self) -> anyhow::Result<()> {
-        let is_split = self.slot.engine().is_some_and(|engine| engine.group().is_some());
-        ensure!(
-            !is_split,
-            "each rank of a split model checks its own share after a load; unload and load it"
-        );
         let audit =
             self.snapshot.borrow().audit.clone().context("no model is loaded; `gptoss status` says why")?;
         on_a_thread(move || audit.check().map_err(anyhow::Error::msg)).await

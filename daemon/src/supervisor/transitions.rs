@@ -75,6 +75,7 @@ impl Machine {
                     // After a kernel's fault, CUDA works again only in a new process.
                     bail!("{error:#}");
                 }
+                self.failed_loads += 1;
                 match load.shortage {
                     Some(before) => self.give_way(load.cause, before, &error)?,
                     None => self.fail_load(load.cause, error)?,

@@ -30,6 +30,7 @@ use crate::constraint::Requester;
 use crate::disk_cache::{DiskCache, Fingerprint, ModelPages};
 use crate::group::GroupHealth;
 use crate::options::Policy;
+use crate::plan::Holding;
 use crate::record::Record;
 use crate::request::{Event, Refusal, Request, Sink, SinkState};
 use crate::stats::{Footprint, Stats};
@@ -63,6 +64,7 @@ struct Handle {
     known_answers: Option<Record>,
     fingerprint: Option<Fingerprint>,
     footprint: Footprint,
+    holdings: Vec<Holding>,
     group: Option<GroupHealth>,
 }
 
@@ -93,6 +95,7 @@ impl Engine {
         let group = model.group.take();
         let shape = model.shape.clone();
         let footprint = model.footprint;
+        let holdings = model.holdings.clone();
         let fingerprint = model.fingerprint;
         let reception = Reception::new(&model, tokenizer.clone());
 
@@ -111,6 +114,7 @@ impl Engine {
             known_answers,
             fingerprint,
             footprint,
+            holdings,
             group,
         })))
     }
@@ -158,6 +162,11 @@ impl Engine {
 
     pub fn footprint(&self) -> Footprint {
         self.0.footprint
+    }
+
+    /// The memory that the model would give back, on each of its ranks.
+    pub fn holdings(&self) -> &[Holding] {
+        &self.0.holdings
     }
 
     /// The memory that the plan sets aside for requests. Whoever holds memory for a request charges it here.

@@ -4,6 +4,8 @@
 //! every rank has answered, which each does after it has checked its links and its files.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use gptoss_kernels::cuda::sampling_rounds;
 use gptoss_kernels::profile::Profiler;
@@ -16,6 +18,7 @@ use serde_bytes::ByteBuf;
 use super::GroupHealth;
 use super::messages::{Answer, Call, Order, OwnedSpan, OwnedStates};
 use super::ranks::{Ranks, expect_each};
+use crate::packed::Auditable;
 use crate::source::LoadError;
 
 type Samples = Vec<Result<Sample, NonFinite>>;
@@ -53,6 +56,10 @@ impl GroupDevice {
 
     pub fn health(&self) -> GroupHealth {
         self.ranks.health.clone()
+    }
+
+    pub fn copies(&self) -> Arc<dyn Auditable> {
+        self.ranks.copies.clone()
     }
 
     /// Has each rank pack its share of the dense weights in that dtype, and use those.
@@ -97,6 +104,9 @@ impl GroupDevice {
             let answers = ranks.answers(count, Some(ranks.timeout))?;
             Ok(expect_each!(answers, Answer::Sampled(sampled) => sampled).swap_remove(0))
         })?;
+        if first.samples.iter().any(Result::is_err) {
+            self.ranks.copies.is_in_doubt.store(true, Ordering::Relaxed);
+        }
         self.bytes_read = first.bytes_read;
         self.experts_read = first.experts_read;
         self.profiler.add(first.profile);

@@ -7,8 +7,8 @@ use gptoss_kernels::{DeviceError, Share};
 use super::messages::{Answer, Job, Order, Planned};
 use super::ranks::{Ranks, expect_each, out_of_turn};
 use super::{GroupDevice, agreement, report};
-use crate::options::{DeviceKind, Options, SpeculationOptions};
-use crate::plan::{PlanError, PlanSummary};
+use crate::options::{DeviceKind, Options, ParallelOptions, SpeculationOptions};
+use crate::plan::{Holding, PlanError, PlanSummary};
 use crate::progress::LoadStage;
 use crate::source::{Load, LoadError, Opened, Purpose, Source};
 
@@ -22,8 +22,8 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// `freed` is the memory that another model will have given back on each rank.
-    pub fn take(load: Load<'_>, freed: u64) -> Result<Self, LoadError> {
+    /// `freed` is the memory that another model will have given back.
+    pub fn take(load: Load<'_>, freed: &[Holding]) -> Result<Self, LoadError> {
         let Load { source, purpose, options } = load;
         if options.device == Some(DeviceKind::Cpu) {
             let problem = "only GPUs can share a model, and device.kind is cpu; take out that setting, or \
@@ -49,6 +49,7 @@ impl Survey {
         }
         for share in Share::all(ranks.len()) {
             let options = options_of(share, load);
+            let freed = Holding::on(ranks.worker_of(share.rank), freed);
             let job = Job { options, purpose, random: random.clone(), digest: digest.clone(), freed };
             ranks.send(share.rank..share.rank + 1, &Order::Plan(Box::new(job)))?;
         }
@@ -86,7 +87,7 @@ fn options_of(share: Share, load: Load<'_>) -> Options {
 
 /// Gives the group as one device, described as its first rank is.
 pub fn form(load: Load<'_>) -> Result<(GroupDevice, Opened), LoadError> {
-    let survey = Survey::take(load, 0)?;
+    let survey = Survey::take(load, &[])?;
     survey.plans().iter().try_for_each(PlanSummary::check)?;
     let Survey { ranks, planned } = survey;
 
@@ -98,21 +99,32 @@ pub fn form(load: Load<'_>) -> Result<(GroupDevice, Opened), LoadError> {
 
     load.options.progress.report(LoadStage::ConnectingRanks);
     let join = Order::Join(ids[0].ok_or_else(out_of_turn)?);
-    let answers = ranks.ask(&join, Some(ranks.timeout + TIME_TO_CONNECT)).map_err(with_nccl_cure)?;
+    let answers = ranks
+        .ask(&join, Some(ranks.timeout + TIME_TO_CONNECT))
+        .map_err(|error| as_failure_to_connect(error, &load.options.parallel))?;
     let joined = expect_each!(answers, Answer::Joined(joined) => joined);
 
     let decisions = report::of_group(&load.options.parallel, &ranks.names(), &planned, &opened, &joined);
     let page_facts = opened.iter().flat_map(|rank| rank.page_facts.clone()).collect();
+    let mut holdings: Vec<Holding> = opened.iter().flat_map(|rank| rank.holdings.clone()).collect();
+    for (rank, holding) in holdings.iter_mut().enumerate() {
+        holding.worker = ranks.worker_of(rank).map(String::from);
+    }
     let mut first = opened.into_iter().next().ok_or_else(out_of_turn)?;
     first.decisions.extend(decisions);
     let runs_ahead = joined.iter().all(|rank| rank.can_run_ahead);
     let device = GroupDevice::new(ranks, load.source.shape().clone(), first.capacity, runs_ahead);
-    Ok((device, Opened { page_facts, ..first }))
+    Ok((device, Opened { holdings, page_facts, ..first }))
 }
 
 /// Whichever rank reports it, a failure to connect is most often the network's, and may pass.
-fn with_nccl_cure(error: LoadError) -> LoadError {
-    let LoadError::Device(error) = error else { return error };
-    let cure = "between machines, let the firewall pass every port on the interface that joins them";
+fn as_failure_to_connect(error: LoadError, parallel: &ParallelOptions) -> LoadError {
+    let LoadError::Device(error @ (DeviceError::RankLost(_) | DeviceError::Failed(_))) = error else {
+        return error;
+    };
+    let cure = match parallel.workers.is_empty() {
+        true => "NCCL_DEBUG=INFO shows NCCL's own log",
+        false => "let the firewall pass every port on the interface that joins the machines",
+    };
     DeviceError::RankLost(format!("the ranks could not connect: {error}; {cure}")).into()
 }

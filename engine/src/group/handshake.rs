@@ -4,7 +4,9 @@
 //! no recorded answer is of use again. These frames stay the same in every version, so that a difference can be named.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,6 +15,8 @@ use super::Secret;
 use super::link::{self, Frame};
 use super::messages::PROTOCOL;
 
+/// How long a worker has to accept a connection, and both sides for the whole handshake.
+pub const TIME_TO_GREET: Duration = Duration::from_secs(5);
 /// A stranger can make a worker allocate no more than this.
 const MAX_FRAME_BYTES: usize = 16 << 10;
 const OTHER_SECRET: &str = "the two machines hold different secrets; give what `gptoss worker secret` prints on the \
@@ -50,6 +54,37 @@ pub enum HandshakeError {
     Refused(String),
     #[error(transparent)]
     Link(#[from] io::Error),
+}
+
+/// A connection during its handshake. One deadline holds for all reads, so no stranger can keep it by sending slowly.
+pub struct Greeting<'a> {
+    stream: &'a TcpStream,
+    deadline: Instant,
+}
+
+impl<'a> Greeting<'a> {
+    pub fn on(stream: &'a TcpStream) -> Self {
+        Self { stream, deadline: Instant::now() + TIME_TO_GREET }
+    }
+}
+
+impl Read for Greeting<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let time_left = self.deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
+        self.stream.set_read_timeout(Some(time_left))?;
+        self.stream.read(buffer)
+    }
+}
+
+/// A side's few frames fit the socket's buffer, so a write never waits.
+impl Write for Greeting<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.stream.flush()
+    }
 }
 
 fn own_version() -> String {
@@ -156,6 +191,17 @@ mod tests {
             seen.is_none() && reason.contains("gptoss 9.9.9") && reason.contains(&own_version()),
             "{reason}"
         );
+    }
+
+    #[test]
+    fn after_the_deadline_not_even_bytes_that_have_come_are_read() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut stranger = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (stream, _) = listener.accept().unwrap();
+        send(&mut stranger, &[7u8; 32]).unwrap();
+        let late = Greeting { stream: &stream, deadline: Instant::now() - Duration::from_millis(1) };
+        assert_eq!(receive::<Challenge>(late).unwrap_err().kind(), ErrorKind::TimedOut);
+        assert_eq!(receive::<Challenge>(Greeting::on(&stream)).unwrap(), [7; 32]);
     }
 
     #[test]

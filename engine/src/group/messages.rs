@@ -12,7 +12,7 @@ use serde_bytes::ByteBuf;
 use crate::checkpoint::CheckpointError;
 use crate::options::Options;
 use crate::packed::PackError;
-use crate::plan::{PlanError, PlanSummary};
+use crate::plan::{Holding, PlanError, PlanSummary};
 use crate::source::{LoadError, Opened, Purpose};
 
 /// Changes with any message, and with what the ranks exchange through NCCL.
@@ -34,7 +34,12 @@ pub enum Order {
     /// Answered with `Joined`.
     Join(UniqueId),
     Call(Call),
+    /// Checks the share's files while the steps go on. It leads to a `Report::Audited`.
+    Audit,
 }
+
+/// The damage in a rank's files, or why they could not be checked.
+pub type Finding = Result<Option<String>, String>;
 
 /// The rank's part in one load.
 #[derive(Serialize, Deserialize)]
@@ -46,8 +51,8 @@ pub struct Job {
     pub random: Option<(Shape, usize)>,
     /// That of the leader's checkpoint, if any rank is on another machine.
     pub digest: Option<String>,
-    /// The memory that another model will have given back.
-    pub freed: u64,
+    /// What another model will have given back on the rank's machine.
+    pub freed: Vec<Holding>,
 }
 
 /// A method of `Device`. Only those that wait there are answered.
@@ -99,7 +104,9 @@ pub enum Report {
         is_warning: bool,
         text: String,
     },
+    /// A new stage of its load, or the last one again while it reads from a disk.
     Stage(String),
+    Audited(Finding),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -151,6 +158,9 @@ pub enum Fault {
     Setting(String),
     #[error(transparent)]
     Checkpoint(CheckpointError),
+    /// NCCL's collectives have failed their self-test, which no retry mends.
+    #[error("{0}")]
+    WrongValues(String),
     #[error("{0}")]
     Other(String),
 }
@@ -180,6 +190,7 @@ impl Fault {
                 PlanError::DoesNotFit { sums: format!("{rank_name}:\n{sums}"), cure }.into()
             }
             Self::Setting(problem) => PlanError::Setting(problem).into(),
+            Self::WrongValues(problem) => DeviceError::Refused(format!("{rank_name}: {problem}")).into(),
             fault if is_remote => DeviceError::RankLost(format!("{rank_name}: {fault}")).into(),
             Self::Checkpoint(error) => PackError::Checkpoint(error).into(),
             Self::Other(problem) => DeviceError::Failed(format!("{rank_name}: {problem}")).into(),

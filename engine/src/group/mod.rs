@@ -7,6 +7,7 @@
 //! `ranks` starts them, `forming` takes them through a load, and `device` then stands for them all.
 
 mod agreement;
+mod copies;
 mod device;
 mod forming;
 pub mod handshake;

@@ -1,6 +1,5 @@
 //! What a rank takes from its own machine, and how its process is started.
 
-use std::fs::File;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
@@ -9,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::Duration;
 
-use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
 use super::transport;
@@ -23,6 +21,7 @@ pub struct Post {
     /// Whether a worker has started it, and not the leader.
     pub(crate) is_remote: bool,
     pub(crate) timeout: Duration,
+    pub(crate) shows_nccl_log: bool,
     first_gpu: Option<usize>,
     taken_gpus: usize,
     cache_folder: PathBuf,
@@ -39,6 +38,7 @@ impl Post {
             checkpoint: checkpoint.map(Path::to_owned),
             is_remote: false,
             timeout: options.parallel.timeout,
+            shows_nccl_log: transport::is_log_wanted(),
             first_gpu: options.gpu.index,
             taken_gpus,
             cache_folder: options.cache_folder.clone(),
@@ -72,14 +72,12 @@ impl Post {
     /// Starts the rank, with the `link` to its leader as its standard input. The other ranks reach this machine at
     /// `own_address`.
     pub fn start(&self, program: &Path, link: OwnedFd, own_address: IpAddr) -> io::Result<Child> {
-        let nccl_log = File::from(memfd_create("nccl-log", MemfdFlags::CLOEXEC)?);
         Command::new(program)
             .arg0("gptoss")
             .args(["rank", &serde_json::to_string(self)?])
             .envs(transport::log_variables())
             .envs(transport::interface_variable(own_address)?)
             .stdin(link)
-            .stdout(nccl_log)
             // Ctrl-C must reach only the leader, which lets the running requests end first.
             .process_group(0)
             .spawn()

@@ -11,22 +11,22 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use gptoss_kernels::DeviceError;
+use parking_lot::Mutex;
 use socket2::Socket;
 
-use super::handshake::{self, HandshakeError, Request};
+use super::copies::Copies;
+use super::handshake::{self, Greeting, HandshakeError, Request, TIME_TO_GREET};
 use super::link::{self, Frame, Link};
-use super::messages::{Answer, Order, Report};
+use super::messages::{Answer, Finding, Order, Report};
 use super::{Post, Secret};
 use crate::options::Options;
-use crate::packed::PackError;
+use crate::packed::{self, PackError};
 use crate::plan::PlanError;
 use crate::progress::{LoadStage, Progress};
 use crate::source::LoadError;
 
-/// How long a worker has to accept a connection, and to answer each message of the handshake.
-const TIME_TO_GREET: Duration = Duration::from_secs(5);
 /// How often a wait looks whether its load has been cancelled.
-const POLL: Duration = Duration::from_millis(100);
+pub(super) const POLL: Duration = Duration::from_millis(100);
 
 /// Tells whether a group has broken, even while it has no work. Clones are of the same group.
 #[derive(Clone, Default)]
@@ -47,6 +47,8 @@ impl GroupHealth {
 struct Rank {
     /// Such as `rank 1 on spark2:8100`.
     name: String,
+    /// The address of its worker, if it has one.
+    worker: Option<String>,
     link: Link,
     reader: JoinHandle<()>,
     /// `None` for a rank on a worker.
@@ -61,6 +63,7 @@ pub struct Ranks {
     ranks: Vec<Rank>,
     outcomes: Receiver<Outcome>,
     pub health: GroupHealth,
+    pub copies: Arc<Copies>,
     pub timeout: Duration,
     progress: Progress,
 }
@@ -74,11 +77,22 @@ impl Ranks {
     pub fn start(options: &Options, checkpoint: Option<&Path>) -> Result<Self, LoadError> {
         // A worker that is away shows before any process is started.
         let workers = connect_to_workers(options, checkpoint)?;
-        let (sender, outcomes) = channel();
+        let (outcome_sender, outcomes) = channel();
+        let (finding_sender, findings) = channel();
+        let senders = (outcome_sender, finding_sender);
+        let health = GroupHealth::default();
+        let copies = Copies {
+            links: Mutex::default(),
+            findings: Mutex::new(findings),
+            health: health.clone(),
+            folder: checkpoint.map(|checkpoint| packed::folder(&options.cache_folder, checkpoint)),
+            is_in_doubt: false.into(),
+        };
         let mut ranks = Self {
             ranks: Vec::new(),
             outcomes,
-            health: GroupHealth::default(),
+            health,
+            copies: Arc::new(copies),
             timeout: options.parallel.timeout,
             progress: options.progress.clone(),
         };
@@ -93,24 +107,24 @@ impl Ranks {
             let post = Post::local(options, checkpoint, taken_gpus);
             let process =
                 post.start(&options.parallel.program, theirs.into(), own_address).map_err(unstarted)?;
-            ranks.add("this machine", socket.into(), Some(process), sender.clone()).map_err(unstarted)?;
+            ranks.add(None, socket.into(), Some(process), senders.clone()).map_err(unstarted)?;
         }
         for (address, stream) in workers {
-            ranks.add(address, stream.into(), None, sender.clone()).map_err(unstarted)?;
+            ranks.add(Some(address), stream.into(), None, senders.clone()).map_err(unstarted)?;
         }
         Ok(ranks)
     }
 
     fn add(
         &mut self,
-        place: &str,
+        worker: Option<&str>,
         socket: Socket,
         process: Option<Child>,
-        outcomes: Sender<Outcome>,
+        (outcomes, findings): (Sender<Outcome>, Sender<Finding>),
     ) -> io::Result<()> {
         let rank = self.ranks.len();
-        let name = format!("rank {rank} on {place}");
-        let is_remote = process.is_none();
+        let name = format!("rank {rank} on {}", worker.unwrap_or("this machine"));
+        let is_remote = worker.is_some();
         let timeout = self.timeout;
         let health = self.health.clone();
         let progress = self.progress.clone();
@@ -120,6 +134,10 @@ impl Ranks {
                 Ok(Report::Log { is_warning: true, text }) => return tracing::warn!("rank {rank}: {text}"),
                 Ok(Report::Log { is_warning: false, text }) => return tracing::info!("rank {rank}: {text}"),
                 Ok(Report::Stage(stage)) => return progress.pass_on(LoadStage::OfRank { rank, stage }),
+                Ok(Report::Audited(finding)) => {
+                    let named = |text| format!("{rank_name}: {text}");
+                    return drop(findings.send(finding.map(|damage| damage.map(named)).map_err(named)));
+                }
                 Ok(Report::Answer(answer)) => Ok((rank, answer)),
                 Ok(Report::Failed(fault)) => Err(fault.into_error(&rank_name, is_remote)),
                 Err(error) => Err(lost(format!("{rank_name} {}", link::describe(&error, timeout)))),
@@ -128,7 +146,8 @@ impl Ranks {
             let _ = outcomes.send(outcome.inspect_err(|error| _ = health.record(error)));
         };
         let (link, reader) = Link::start(socket, timeout, deliver)?;
-        self.ranks.push(Rank { name, link, reader, process });
+        self.copies.links.lock().push(link.clone());
+        self.ranks.push(Rank { name, worker: worker.map(String::from), link, reader, process });
         Ok(())
     }
 
@@ -138,6 +157,11 @@ impl Ranks {
 
     pub fn names(&self) -> Vec<&str> {
         self.ranks.iter().map(|rank| rank.name.as_str()).collect()
+    }
+
+    /// The address of that rank's worker. `None` for a rank on this machine.
+    pub fn worker_of(&self, rank: usize) -> Option<&str> {
+        self.ranks[rank].worker.as_deref()
     }
 
     /// A rank that cannot be written to shows as lost in the next wait, which has the cause in better words.
@@ -230,13 +254,16 @@ fn connect_to_workers<'a>(
             let stream = connect(address).map_err(|error| {
                 lost(format!("cannot reach the worker {address}: {error}; start `gptoss worker` there, and open its port"))
             })?;
-            offered_gpus = handshake::ask(&stream, &secret, &request).map_err(|error| match error {
-                HandshakeError::Refused(reason) => lost(format!("the worker {address} refuses: {reason}")),
-                HandshakeError::Link(error) => lost(format!(
-                    "the worker {address} {}; check that this is the port of `gptoss worker`",
-                    link::describe(&error, TIME_TO_GREET)
-                )),
-            })?;
+            offered_gpus =
+                handshake::ask(Greeting::on(&stream), &secret, &request).map_err(|error| match error {
+                    HandshakeError::Refused(reason) => {
+                        lost(format!("the worker {address} refuses: {reason}"))
+                    }
+                    HandshakeError::Link(error) => lost(format!(
+                        "the worker {address} {}; check that this is the port of `gptoss worker`",
+                        link::describe(&error, TIME_TO_GREET)
+                    )),
+                })?;
             streams.push((address.as_str(), stream));
             request.taken_gpus += 1;
         }
@@ -251,6 +278,5 @@ fn connect(address: &str) -> io::Result<TcpStream> {
     }
     let stream = outcome?;
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(TIME_TO_GREET))?;
     Ok(stream)
 }

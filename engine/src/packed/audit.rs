@@ -11,9 +11,32 @@ use super::{Seal, verify};
 /// How often to look whether a seal is in doubt.
 const POLL: Duration = Duration::from_millis(200);
 
+/// A kernel-ready copy: files that this process has open, or those of all ranks of a split model.
+pub trait Auditable: Send + Sync {
+    /// Reads the copy for as long as `should_go_on` says so, and gives its damage. An error says why there is no verdict.
+    fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<String>, String>;
+
+    /// Whether logits have not been finite since the last call.
+    fn take_doubt(&self) -> bool;
+}
+
+impl Auditable for Vec<Seal> {
+    fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<String>, String> {
+        let outcome = verify(self, should_go_on);
+        // A file that another program has written to fails the next step, and is not repaired under it.
+        self.iter().try_for_each(Seal::check).map_err(|error| error.to_string())?;
+        Ok(outcome.err().map(|damage| damage.to_string()))
+    }
+
+    fn take_doubt(&self) -> bool {
+        // `count` takes the doubt of every seal, so that one event leads to one check.
+        self.iter().filter(|seal| seal.take_doubt()).count() > 0
+    }
+}
+
 /// What the checks of one loaded model have found.
 pub struct Audit {
-    seals: Vec<Seal>,
+    copy: Arc<dyn Auditable>,
     damage: OnceLock<String>,
     has_passed: AtomicBool,
     is_over: AtomicBool,
@@ -31,11 +54,8 @@ impl Audit {
 
     /// Reads the whole copy. It fails if that is damaged, or if the model is unloaded first.
     pub fn check(&self) -> Result<(), String> {
-        let outcome = verify(&self.seals, || !self.is_over());
-        // A file that another program has written to ends the process at the next step, and is not repaired under it.
-        self.seals.iter().try_for_each(Seal::check).map_err(|error| error.to_string())?;
-        if let Err(damage) = outcome {
-            self.damage.get_or_init(|| damage.to_string());
+        if let Some(damage) = self.copy.find_damage(&|| !self.is_over())? {
+            self.damage.get_or_init(|| damage);
         }
         if let Some(damage) = self.damage() {
             return Err(format!("{damage}; the daemon is packing it again"));
@@ -54,14 +74,9 @@ impl Audit {
 
     fn check_whenever_due(&self) {
         yield_to_all_other_work();
-        // The leader of a split model has no files, and random weights are in none.
-        if self.seals.is_empty() {
-            return;
-        }
         // Whoever holds the model learns of damage from `Self::damage`.
         while self.check().is_ok() {
-            // `count` takes the doubt of every seal, so that one event leads to one check.
-            while !self.is_over() && self.seals.iter().filter(|seal| seal.take_doubt()).count() == 0 {
+            while !self.is_over() && !self.copy.take_doubt() {
                 thread::sleep(POLL);
             }
         }
@@ -72,9 +87,9 @@ impl Audit {
 pub struct Auditor(pub Arc<Audit>);
 
 impl Auditor {
-    pub fn start(seals: Vec<Seal>) -> io::Result<Self> {
+    pub fn start(copy: Arc<dyn Auditable>) -> io::Result<Self> {
         let audit = Arc::new(Audit {
-            seals,
+            copy,
             damage: OnceLock::new(),
             has_passed: false.into(),
             is_over: false.into(),
@@ -92,7 +107,7 @@ impl Drop for Auditor {
 }
 
 /// Gives the calling thread the idle scheduling policy, from which Linux also derives the idle class for its reads.
-fn yield_to_all_other_work() {
+pub(crate) fn yield_to_all_other_work() {
     // SAFETY: the parameters are all integers, for which zero is valid, and they outlive the call that reads them.
     let status = unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) };
     if status != 0 {

@@ -20,7 +20,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-pub use audit::{Audit, Auditor};
+pub(crate) use audit::yield_to_all_other_work;
+pub use audit::{Audit, Auditable, Auditor};
 pub(crate) use contents::{Contents, Layout, Section, view};
 use convert::{ConvertError, convert};
 use gptoss_kernels::layout::balance::column_scales;
@@ -199,14 +200,16 @@ pub fn verify(seals: &[Seal], should_go_on: impl Fn() -> bool) -> Result<(), Dam
         outcome = outcome.and(Err(damage));
     }
     if outcome.is_err() {
-        // These verdicts may have been measured on the damaged weights. Most often a folder has neither.
-        for (seal, name) in
-            seals.iter().flat_map(|seal| [(seal, DENSE_VERDICT), (seal, KNOWN_ANSWERS_VERDICT)])
-        {
-            let _ = fs::remove_file(seal.path().with_file_name(name));
-        }
+        seals.iter().filter_map(|seal| seal.path().parent()).for_each(forget_verdicts);
     }
     outcome
+}
+
+/// Removes the verdicts in `folder`, which may have been measured on damaged weights. Most often it has none.
+pub(crate) fn forget_verdicts(folder: &Path) {
+    for name in [DENSE_VERDICT, KNOWN_ANSWERS_VERDICT] {
+        let _ = fs::remove_file(folder.join(name));
+    }
 }
 
 /// One kernel-ready file, which need not exist.

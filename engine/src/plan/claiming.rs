@@ -2,24 +2,23 @@
 
 use gptoss_kernels::Decision;
 
-use super::{MemoryPlan, PlanError};
+use super::{Holding, MemoryPlan, PlanError, holding};
 use crate::backend::{Backend, Memory, Setup};
 use crate::claims::{Claim, OtherClaims};
 use crate::options::{Options, Placement};
 use crate::packed;
 
 impl MemoryPlan {
-    /// Makes a plan with `plan_within`, for when another model will have given back `freed` bytes.
+    /// Makes a plan with `plan_within`, for when another model will have given back `freed`.
     pub(crate) fn unclaimed(
         options: &Options,
-        freed: u64,
+        freed: &[Holding],
         plan_within: impl Fn(Backend, Memory, Vec<Decision>) -> Result<Self, PlanError>,
     ) -> Result<Self, PlanError> {
         let mut decisions = Vec::new();
         let backend = Backend::choose(options, &mut decisions)?;
         let others = OtherClaims::of(backend.pool());
-        let mut memory = backend.memory(others.unseen())?;
-        memory.available += freed;
+        let memory = holding::memory_after(freed, &backend, others.unseen())?;
         Ok(plan_within(backend, memory, decisions)?.beside(&others))
     }
 

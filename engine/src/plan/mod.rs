@@ -1,6 +1,7 @@
 //! Plans all memory before any is allocated.
 
 mod claiming;
+mod holding;
 mod sharing;
 mod summary;
 #[cfg(test)]
@@ -14,6 +15,7 @@ use gptoss_kernels::{
     WeightDtype,
 };
 
+pub use holding::Holding;
 pub use summary::PlanSummary;
 
 use crate::backend::{Backend, Chunks, Memory};
@@ -71,12 +73,16 @@ pub struct MemoryPlan {
 impl MemoryPlan {
     /// A plan is made even if it does not fit: `check` tells.
     pub fn new(checkpoint: &Checkpoint, options: &Options) -> Result<Self, PlanError> {
-        Self::replacing(checkpoint, options, 0)
+        Self::replacing(checkpoint, options, &[])
     }
 
-    /// For when another model will have given back `freed` bytes. Some of those may count as available already,
+    /// For when another model will have given back `freed`, on this machine. Some of that may count as available already,
     /// so this errs towards fitting.
-    pub fn replacing(checkpoint: &Checkpoint, options: &Options, freed: u64) -> Result<Self, PlanError> {
+    pub fn replacing(
+        checkpoint: &Checkpoint,
+        options: &Options,
+        freed: &[Holding],
+    ) -> Result<Self, PlanError> {
         let choice = Choice::recall(checkpoint, options);
         let options = &choice.applied_to(options);
         let plan = Self::unclaimed(options, freed, |backend, memory, decisions| {

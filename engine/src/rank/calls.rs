@@ -1,19 +1,15 @@
 //! A rank that has loaded its share, and carries out the leader's calls on its GPU.
 
 use std::thread;
-use std::time::Duration;
 
 use gptoss_kernels::cuda::{CudaDevice, LinkSpeed, UniqueId};
 use gptoss_kernels::{Device, DeviceError, Inspect, NonFinite, ReplaceDense, Sample, Span};
 use serde_bytes::ByteBuf;
 
 use super::Leader;
-use crate::group::messages::{Answer, Call, Fault, OwnedSpan, Sampled};
-use crate::packed::{Auditor, Packed, Seal};
+use crate::group::messages::{Answer, Call, Fault, OwnedSpan, Report, Sampled};
+use crate::packed::{Auditable, Packed, Seal, yield_to_all_other_work};
 use crate::source::{Load, Source};
-
-/// How often to look whether the check of the kernel-ready files has found damage.
-const AUDIT_POLL: Duration = Duration::from_millis(200);
 
 pub struct Member<'a> {
     device: CudaDevice,
@@ -26,31 +22,28 @@ fn batch_of(spans: &[OwnedSpan]) -> Vec<Span<'_>> {
 }
 
 impl<'a> Member<'a> {
-    /// Starts to check the share's files against their digests. Damage ends the group, whose next load packs them again.
-    pub fn new(device: CudaDevice, packed: Packed, load: Load<'a>, leader: &Leader) -> Result<Self, Fault> {
-        let unstarted = |error| {
-            Fault::Other(format!("cannot start the thread that checks the kernel-ready copy: {error}"))
+    pub fn new(device: CudaDevice, packed: Packed, load: Load<'a>) -> Self {
+        Self { device, packed, load }
+    }
+
+    /// Starts to check the share's files against their digests, for `leader`.
+    pub fn start_audit(&self, leader: Leader) -> Result<(), Fault> {
+        let seals = self.packed.seals.clone();
+        let audit = move || {
+            yield_to_all_other_work();
+            leader.send(&Report::Audited(seals.find_damage(&|| true)));
         };
-        let auditor = Auditor::start(packed.seals.clone()).map_err(unstarted)?;
-        let leader = leader.clone();
-        let watch = move || {
-            let auditor = auditor;
-            loop {
-                if let Some(damage) = auditor.0.damage() {
-                    let outcome = "it is packed again, and the answers since the load may have been wrong";
-                    leader.give_up(Fault::Other(format!("{damage}; {outcome}")));
-                }
-                thread::sleep(AUDIT_POLL);
-            }
-        };
-        thread::Builder::new().name("damage".into()).spawn(watch).map_err(unstarted)?;
-        Ok(Self { device, packed, load })
+        let started = thread::Builder::new().name("audit".into()).spawn(audit);
+        started.map(drop).map_err(|error| Fault::Other(format!("cannot start a thread: {error}")))
     }
 
     /// Gives the link's speed, and whether the device can run ahead.
-    pub fn join(&mut self, id: UniqueId) -> Result<(LinkSpeed, bool), DeviceError> {
-        let speed = self.device.join(id, self.load.source.shape(), self.load.options.share)?;
-        Ok((speed, self.device.can_run_ahead()))
+    pub fn join(&mut self, id: UniqueId) -> Result<(LinkSpeed, bool), Fault> {
+        match self.device.join(id, self.load.source.shape(), self.load.options.share) {
+            Ok(speed) => Ok((speed, self.device.can_run_ahead())),
+            Err(DeviceError::Refused(problem)) => Err(Fault::WrongValues(problem)),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// Gives the answer, if the call has one.
@@ -109,9 +102,6 @@ impl<'a> Member<'a> {
     }
 
     fn sampled(&self, samples: Vec<Result<Sample, NonFinite>>) -> Answer {
-        if samples.iter().any(Result::is_err) {
-            self.packed.seals.iter().for_each(Seal::raise_doubt);
-        }
         let device = &self.device;
         let profile = device.profiler().take();
         Answer::Sampled(Sampled {

@@ -14,17 +14,16 @@ use super::{Rank, out_of_turn};
 use crate::backend::{Backend, CudaBackend};
 use crate::checkpoint::{Checkpoint, CheckpointError};
 use crate::group::messages::{Answer, Fault, Job, Joined, Order, Planned};
-use crate::group::transport;
 use crate::options::Options;
 use crate::packed;
-use crate::plan::MemoryPlan;
+use crate::plan::{Holding, MemoryPlan};
 use crate::progress::{LoadStage, Progress};
 use crate::record::Record;
 use crate::source::{Load, Local, Source};
 
 pub fn join_and_serve(rank: &Rank) -> Result<Infallible, Fault> {
     let leader = &rank.leader;
-    let progress = leader.progress();
+    let progress = rank.progress.clone();
     let checkpoint = leader.post.checkpoint.as_deref().map(Checkpoint::open).transpose()?;
     let mut own_digest = None;
     let job = loop {
@@ -47,7 +46,7 @@ pub fn join_and_serve(rank: &Rank) -> Result<Infallible, Fault> {
     };
     let options = Options { progress, ..leader.post.laid_over(options) };
     let load = Load { source, purpose, options: &options };
-    leader.answer(Answer::Planned(Box::new(plan(load, freed)?)));
+    leader.answer(Answer::Planned(Box::new(plan(load, &freed)?)));
 
     let pages = loop {
         match rank.next_order()? {
@@ -62,28 +61,33 @@ pub fn join_and_serve(rank: &Rank) -> Result<Infallible, Fault> {
         load.open(&plan, claim, |packed, draft, decisions| {
             cuda.open(packed, draft, plan.capacity, &options, decisions)
         })?;
-    let mut member = Member::new(device, packed, load, leader)?;
+    let mut member = Member::new(device, packed, load);
     let id = options.share.is_first().then(UniqueId::new).transpose()?;
     leader.answer(Answer::Opened(Box::new(opened), id));
 
     // An error from here on must not drop the device, which would wait for collectives that may never end.
     let Err(fault) = connect_and_serve(rank, &mut member);
+    // The leader ends this process on hearing of the fault, so NCCL's warnings must go first.
+    rank.nccl_log.catch_up();
     leader.give_up(fault)
 }
 
 fn connect_and_serve(rank: &Rank, member: &mut Member<'_>) -> Result<Infallible, Fault> {
     let Order::Join(id) = rank.next_order()? else { return out_of_turn() };
     let (speed, can_run_ahead) = member.join(id)?;
-    rank.leader.answer(Answer::Joined(Joined { speed, transports: transport::in_use(), can_run_ahead }));
+    rank.leader.answer(Answer::Joined(Joined { speed, transports: rank.nccl_log.catch_up(), can_run_ahead }));
     loop {
-        let Order::Call(call) = rank.next_order()? else { return out_of_turn() };
-        if let Some(answer) = member.carry_out(call)? {
-            rank.leader.answer(answer);
+        match rank.next_order()? {
+            Order::Call(call) => {
+                member.carry_out(call)?.into_iter().for_each(|answer| rank.leader.answer(answer))
+            }
+            Order::Audit => member.start_audit(rank.leader())?,
+            _ => return out_of_turn(),
         }
     }
 }
 
-fn plan(load: Load<'_>, freed: u64) -> Result<Planned, Fault> {
+fn plan(load: Load<'_>, freed: &[Holding]) -> Result<Planned, Fault> {
     let plan = MemoryPlan::unclaimed(load.options, freed, |backend, memory, decisions| {
         load.plan_within(backend, memory, decisions)
     })?;

@@ -5,6 +5,7 @@
 
 mod calls;
 mod joining;
+mod nccl_log;
 
 use std::convert::Infallible;
 use std::io;
@@ -12,14 +13,20 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
+use std::time::Duration;
 
 use gptoss_kernels::DeviceError;
+use parking_lot::Mutex;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::group::Post;
 use crate::group::link::{self, Frame, Link};
 use crate::group::messages::{Answer, Fault, Order, Report};
-use crate::progress::Progress;
+use crate::progress::{Progress, disk_bytes_read};
+use nccl_log::NcclLog;
+
+/// How often the leader hears that a load is still reading.
+const SIGN_OF_LIFE: Duration = Duration::from_secs(1);
 
 /// The rank's side of the link to its leader. Clones are of the same link.
 #[derive(Clone)]
@@ -31,6 +38,8 @@ pub struct Leader {
 pub struct Rank {
     leader: Leader,
     orders: Receiver<Order>,
+    progress: Progress,
+    nccl_log: NcclLog,
 }
 
 impl Rank {
@@ -54,7 +63,8 @@ impl Rank {
             }
         };
         let (link, _) = Link::start(socket, timeout, deliver)?;
-        Ok(Self { leader: Leader { link, post: Arc::new(post) }, orders })
+        let leader = Leader { link, post: Arc::new(post) };
+        Ok(Self { orders, progress: leader.progress()?, nccl_log: NcclLog::capture(leader.clone())?, leader })
     }
 
     pub fn leader(&self) -> Leader {
@@ -85,10 +95,25 @@ impl Leader {
         self.send(&Report::Answer(answer));
     }
 
-    /// Shows the leader each stage of the load.
-    fn progress(&self) -> Progress {
+    /// Shows the leader each stage of the load. It is repeated while the disk is read, so a slow one is not taken to hang.
+    fn progress(&self) -> io::Result<Progress> {
+        let last_stage = Arc::new(Mutex::new(String::from("starting")));
+        let (leader, stage) = (self.clone(), last_stage.clone());
+        let repeat = move || {
+            loop {
+                let bytes_before = disk_bytes_read();
+                thread::sleep(SIGN_OF_LIFE);
+                if disk_bytes_read() != bytes_before {
+                    leader.send(&Report::Stage(stage.lock().clone()));
+                }
+            }
+        };
+        thread::Builder::new().name("progress".into()).spawn(repeat)?;
         let leader = self.clone();
-        Progress::new(move |stage| leader.send(&Report::Stage(stage.to_string())))
+        Ok(Progress::new(move |stage| {
+            *last_stage.lock() = stage.to_string();
+            leader.send(&Report::Stage(stage.to_string()));
+        }))
     }
 
     /// Reports `fault`, and waits for the leader to end this process.

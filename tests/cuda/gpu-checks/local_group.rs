@@ -139,19 +139,37 @@ pub fn three_ranks_run_random_weights_and_give_a_profile(rig: &Rig) {
     assert_eq!((answer[1].len(), collectives.calls), (3, 3 * 6));
 }
 
-pub fn the_commands_show_switch_unload_and_load_a_group(rig: &Rig) {
+/// Serves `basic` on two GPUs, with a control socket for [`command`].
+fn serve_for_commands(rig: &Rig, name: &str, settings: &str) -> Daemon {
     let sockets = rig.path("sockets");
     fs::create_dir_all(&sockets).unwrap();
     let variable = format!("GPTOSS_SERVICE_SOCKET_FOLDER={}", sockets.display());
-    let state = format!("state.folder={}", rig.path("state").display());
-    let daemon = rig.serve(&format!("parallel.gpus=2 {PATIENT} {variable} {state}"));
-    let run = |arguments: &[&str]| {
-        let output =
-            Command::new(&rig.binary).args(arguments).env("GPTOSS_SERVICE_SOCKET_FOLDER", &sockets).output();
-        let output = output.unwrap();
-        (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
-    };
-    for (_, report) in [run(&["status"]), run(&["doctor"])] {
+    let state = format!("state.folder={}", rig.path(name).display());
+    rig.serve(&format!("parallel.gpus=2 {PATIENT} {variable} {state} {settings}"))
+}
+
+/// Gives whether it succeeded, and what it printed.
+fn command(rig: &Rig, arguments: &[&str]) -> (bool, String) {
+    let mut process = Command::new(&rig.binary);
+    let output =
+        process.args(arguments).env("GPTOSS_SERVICE_SOCKET_FOLDER", rig.path("sockets")).output().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+/// The cache of these tokens fits for `basic`'s two KV heads, and not for the five of `uneven`.
+pub fn a_switch_counts_on_what_each_card_had_free_before_the_model(rig: &Rig) {
+    let daemon = serve_for_commands(rig, "tight-state", "GPUSIM_MEMORY=2200MiB cache.tokens=1000000");
+    let ranks = daemon.ranks();
+    let (has_switched, refusal) = command(rig, &["use", rig.path(Tiny::Uneven.name()).to_str().unwrap()]);
+    assert!(!has_switched && refusal.contains("does not fit") && daemon.ranks() == ranks, "{refusal}");
+}
+
+pub fn the_commands_show_switch_unload_and_load_a_group(rig: &Rig) {
+    let daemon = serve_for_commands(rig, "state", "");
+    let run = |arguments: &[&str]| command(rig, arguments);
+    let (_, findings) = run(&["doctor"]);
+    assert!(findings.contains("the kernel-ready copy matches them"), "{findings}");
+    for report in [run(&["status"]).1, findings] {
         for words in [
             "ranks = 2",
             "rank 1 on this machine has GPU 1",
@@ -209,7 +227,9 @@ pub fn a_group_that_cannot_work_is_refused_with_the_cure(rig: &Rig) {
         78,
         &["turn kernels.deterministic off"],
     );
-    refuses(Tiny::Basic, "parallel.gpus=2 GPUSIM_NCCL_CORRUPT=1", 1, &["all-reduce gave wrong values"]);
+    rig.start("serve", Tiny::Basic, "parallel.gpus=2 GPUSIM_NCCL_CORRUPT=1")
+        .ends(1, &["all-reduce gave wrong values"])
+        .never_said("could not connect");
 
     // The KV cache of these tokens takes 5.3 GiB.
     let tight = "GPUSIM_MEMORY=5GiB cache.tokens=10000000";

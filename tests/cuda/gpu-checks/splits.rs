@@ -1,7 +1,7 @@
 //! What must hold of a split model, wherever its ranks are.
 
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gptoss_engine::options::{Options, ParallelOptions};
 use gptoss_tests::expected::Expected;
@@ -17,11 +17,13 @@ use crate::engine;
 pub const PATIENT: &str = "parallel.timeout=600";
 /// For the checks that wait for the timeout, whose steps are of one token.
 pub const IMPATIENT: &str = "parallel.timeout=10";
+/// The manual promises that timeout and one step, for which a busy simulator gets the rest.
+const TIME_TO_FAIL: Duration = Duration::from_secs(30);
 const REPLY_TOKENS: usize = 24;
 
 /// For an engine in this process that leads a group.
 pub fn options(rig: &Rig, parallel: ParallelOptions) -> Options {
-    let timeout = std::time::Duration::from_secs(600);
+    let timeout = Duration::from_secs(600);
     let parallel = ParallelOptions { program: rig.binary.clone(), timeout, ..parallel };
     let mut options = Options { parallel, ..engine::options(rig) };
     options.gpu.placement = Some(gptoss_engine::options::Placement::Copied);
@@ -91,6 +93,7 @@ pub fn assert_fails_and_forms_again(
     let message = error["error"]["message"].as_str().unwrap_or_else(|| panic!("it ended with {error}"));
     println!("  after {:.1} s: {message}", damaged.elapsed().as_secs_f64());
     assert!(message.contains(words), "{message}");
+    assert!(damaged.elapsed() < TIME_TO_FAIL);
 
     daemon.says("the ranks are started again");
     mend(daemon);

@@ -4,6 +4,7 @@
 
 use std::fs;
 use std::net::TcpStream;
+use std::path::PathBuf;
 use std::process::Command;
 
 use gptoss_engine::group::Secret;
@@ -75,7 +76,7 @@ pub fn two_machines_follow_transformers(rig: &Rig) {
     let _stranger = TcpStream::connect(WORKER).unwrap();
     let daemon = assert_follows_transformers(rig, &worker, "", "two machines");
     daemon.said(&["rank 1: weights.placement = mapped", "rank 1: self-test = passed", "transport = NET/IB"]);
-    daemon.never_said("warning");
+    daemon.never_said("warning").never_said("NCCL INFO");
     [&daemon, &worker].into_iter().for_each(|side| splits::assert_nccl_keeps_to("cable", side));
 }
 
@@ -114,6 +115,50 @@ pub fn a_killed_worker_and_a_cut_link_fail_the_request_and_the_group_forms_again
         set_cable("up");
     };
     assert_fails_and_forms_again(&mut daemon, "10s", |_| set_cable("down"), plug_in);
+
+    // A rank that is stuck cannot end itself, whether its leader says goodbye or is cut off.
+    for is_cut_off in [false, true] {
+        let stuck = second.ranks()[0];
+        let freeze = |_: &Daemon| {
+            signal("STOP", stuck);
+            set_cable(if is_cut_off { "down" } else { "up" });
+        };
+        let plug_in = |_: &mut Daemon| {
+            second.says("has ended with signal: 9");
+            assert!(!second.ranks().contains(&stuck));
+            set_cable("up");
+        };
+        assert_fails_and_forms_again(&mut daemon, "10s", freeze, plug_in);
+    }
+}
+
+pub fn damage_in_a_workers_files_is_packed_again_and_voids_the_leaders_verdicts(rig: &Rig) {
+    let _worker = worker(rig, PATIENT);
+    let settings = format!("{PATIENT} kernels.experts=marlin model.dense=auto");
+    let mut daemon = leader(rig, Tiny::Basic, &settings).ready();
+    daemon.says("matches its digests").said(&["accuracy of model.dense = int6", "tokens of the model's own"]);
+    drop(daemon);
+
+    // As a failing disk would, this changes a byte and leaves the date.
+    let is_share = |path: &PathBuf| path.to_str().is_some_and(|path| path.ends_with("experts-rank-1-of-2"));
+    let newest = |path: &PathBuf| path.metadata().unwrap().modified().unwrap();
+    let path = workers_files(rig).filter(is_share).max_by_key(newest).unwrap();
+    let date = newest(&path);
+    let mut bytes = fs::read(&path).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    fs::write(&path, bytes).unwrap();
+    fs::File::open(&path).unwrap().set_modified(date).unwrap();
+
+    let mut daemon = leader(rig, Tiny::Basic, &settings).ready();
+    daemon.says("it is packed again").never_said("measuring the accuracy");
+    assert!(daemon.line(&format!("rank 1 on {WORKER}: ")).contains("experts-rank-1-of-2"));
+    daemon.says("measuring the accuracy").says("matches its digests");
+}
+
+fn workers_files(rig: &Rig) -> impl Iterator<Item = PathBuf> {
+    let entries = |folder| fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    entries(rig.path("workers-cache/packed")).flat_map(entries)
 }
 
 pub fn a_worker_refuses_another_secret_or_checkpoint_by_name(rig: &Rig) {
@@ -151,19 +196,19 @@ pub fn a_worker_with_two_gpus_takes_the_leaders_precision_and_sockets_bring_a_wa
     let daemon = leader(
         rig,
         Tiny::Uneven,
-        &format!("{sockets} kernels.experts=marlin model.dense=int6 cache.dtype=fp8"),
+        &format!("{sockets} kernels.experts=marlin model.dense=int6 cache.dtype=fp8 NCCL_DEBUG=INFO"),
     )
     .ready();
     daemon
         .said(&["ranks = 3 (1 on this machine and 2 on workers)", &format!("rank 2 on {WORKER} has GPU 1")]);
+    daemon.said(&["NCCL INFO Channel"]);
     let transport = daemon.api.decision("transport");
     assert!(transport["is_warning"] == true && transport["value"] == "NET/Socket, P2P/CUMEM", "{transport}");
-    let packed = fs::read_dir(rig.path("workers-cache/packed"))
-        .unwrap()
-        .flat_map(|folder| fs::read_dir(folder.unwrap().path()).unwrap());
-    let names: Vec<_> = packed.map(|file| file.unwrap().file_name().into_string().unwrap()).collect();
+    let names: Vec<_> =
+        workers_files(rig).map(|path| path.file_name().unwrap().display().to_string()).collect();
     assert!(
-        names.contains(&"dense-int6-rank-2-of-3".into()) && !names.iter().any(|name| name.contains("bf16")),
+        names.contains(&"dense-int6-rank-2-of-3".into())
+            && !names.iter().any(|name| name.contains("bf16-rank-2")),
         "{names:?}"
     );
     daemon.api.complete(&json!({"prompt": [1], "max_tokens": 2}));

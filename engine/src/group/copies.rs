@@ -1,0 +1,52 @@
+//! The kernel-ready files of all ranks, which the leader audits as it does those of one GPU.
+//!
+//! A check takes many seconds, so its order and its findings pass beside the steps and their answers.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::Receiver;
+
+use parking_lot::Mutex;
+
+use super::GroupHealth;
+use super::link::{Frame, Link};
+use super::messages::{Finding, Order};
+use super::ranks::POLL;
+use crate::packed::{self, Auditable};
+
+pub struct Copies {
+    pub(super) links: Mutex<Vec<Link>>,
+    /// The lock keeps the findings of two checks apart.
+    pub(super) findings: Mutex<Receiver<Finding>>,
+    pub(super) health: GroupHealth,
+    /// Where the leader keeps its verdicts on the checkpoint. `None` for random weights.
+    pub(super) folder: Option<PathBuf>,
+    pub(super) is_in_doubt: AtomicBool,
+}
+
+impl Auditable for Copies {
+    fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<String>, String> {
+        let findings = self.findings.lock();
+        let order = Frame::of(&Order::Audit).map_err(|error| error.to_string())?;
+        let links = self.links.lock().clone();
+        // A link that cannot be written to shows as a fault.
+        links.iter().for_each(|link| _ = link.send(&order));
+
+        let mut found: Vec<Finding> = Vec::new();
+        while found.len() < links.len() && should_go_on() {
+            if let Some(fault) = self.health.fault() {
+                return Err(format!("the check did not end, since {fault}"));
+            }
+            found.extend(findings.recv_timeout(POLL));
+        }
+        let damage = found.into_iter().find(|finding| *finding != Ok(None)).unwrap_or(Ok(None))?;
+        if let (Some(_), Some(folder)) = (&damage, &self.folder) {
+            packed::forget_verdicts(folder);
+        }
+        Ok(damage)
+    }
+
+    fn take_doubt(&self) -> bool {
+        self.is_in_doubt.swap(false, Ordering::Relaxed)
+    }
+}
