@@ -190,7 +190,11 @@ impl Machine {
             // The new settings may take less memory than the old ones gave back.
             self.yielded_bytes = None;
         }
-        if let State::Empty(Vacancy::NoModel(retry) | Vacancy::WaitingForMemory(retry)) = &mut state {
+        if let State::Empty(
+            Vacancy::NoModel(retry) | Vacancy::WaitingForMemory(retry) | Vacancy::WaitingForRank(retry),
+        ) = &mut state
+        {
+            self.failed_loads = 0;
             retry.not_before = Instant::now();
         }
         self.finish_command(Ok(()), state)

@@ -45,7 +45,7 @@ pub struct Machine {
     pub has_started: bool,
     /// The last model was freed because its kernel-ready copy was damaged.
     pub is_repairing: bool,
-    /// The loads that have failed since one last served.
+    /// The loads that a rank has failed since one last served, or since a reload.
     pub failed_loads: u32,
     pub last_activity: Activity,
     pub commands: CommandQueue,

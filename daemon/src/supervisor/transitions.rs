@@ -14,6 +14,7 @@
 
 use anyhow::{anyhow, bail};
 
+use super::loading::Obstacle;
 use super::machine::Machine;
 use super::state::{Command, Event, FreeCause, LoadCause, Reply, State, Vacancy};
 
@@ -75,7 +76,9 @@ impl Machine {
                     // After a kernel's fault, CUDA works again only in a new process.
                     bail!("{error:#}");
                 }
-                self.failed_loads += 1;
+                if let Some(Obstacle::RankLost) = Obstacle::of(&error) {
+                    self.failed_loads += 1;
+                }
                 match load.shortage {
                     Some(before) => self.give_way(load.cause, before, &error)?,
                     None => self.fail_load(load.cause, error)?,

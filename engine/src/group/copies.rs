@@ -27,23 +27,27 @@ pub struct Copies {
 impl Auditable for Copies {
     fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<String>, String> {
         let findings = self.findings.lock();
+        // A check that ended early has left some.
+        findings.try_iter().for_each(drop);
         let order = Frame::of(&Order::Audit).map_err(|error| error.to_string())?;
         let links = self.links.lock().clone();
         // A link that cannot be written to shows as a fault.
         links.iter().for_each(|link| _ = link.send(&order));
 
-        let mut found: Vec<Finding> = Vec::new();
-        while found.len() < links.len() && should_go_on() {
-            if let Some(fault) = self.health.fault() {
-                return Err(format!("the check did not end, since {fault}"));
+        let mut sound_ranks = 0;
+        while sound_ranks < links.len() && should_go_on() {
+            match (findings.recv_timeout(POLL), self.health.fault()) {
+                (Ok(Ok(None)), _) => sound_ranks += 1,
+                // The group is ended after any other finding, so those of the other ranks no longer matter.
+                (Ok(finding), _) => {
+                    self.folder.as_deref().into_iter().for_each(packed::forget_verdicts);
+                    return finding;
+                }
+                (Err(_), Some(fault)) => return Err(format!("the check did not end, since {fault}")),
+                (Err(_), None) => {}
             }
-            found.extend(findings.recv_timeout(POLL));
         }
-        let damage = found.into_iter().find(|finding| *finding != Ok(None)).unwrap_or(Ok(None))?;
-        if let (Some(_), Some(folder)) = (&damage, &self.folder) {
-            packed::forget_verdicts(folder);
-        }
-        Ok(damage)
+        Ok(None)
     }
 
     fn take_doubt(&self) -> bool {

@@ -49,7 +49,7 @@ impl Survey {
         }
         for share in Share::all(ranks.len()) {
             let options = options_of(share, load);
-            let freed = Holding::on(ranks.worker_of(share.rank), freed);
+            let freed = freed.to_vec();
             let job = Job { options, purpose, random: random.clone(), digest: digest.clone(), freed };
             ranks.send(share.rank..share.rank + 1, &Order::Plan(Box::new(job)))?;
         }
@@ -106,10 +106,7 @@ pub fn form(load: Load<'_>) -> Result<(GroupDevice, Opened), LoadError> {
 
     let decisions = report::of_group(&load.options.parallel, &ranks.names(), &planned, &opened, &joined);
     let page_facts = opened.iter().flat_map(|rank| rank.page_facts.clone()).collect();
-    let mut holdings: Vec<Holding> = opened.iter().flat_map(|rank| rank.holdings.clone()).collect();
-    for (rank, holding) in holdings.iter_mut().enumerate() {
-        holding.worker = ranks.worker_of(rank).map(String::from);
-    }
+    let holdings = opened.iter().flat_map(|rank| rank.holdings.clone()).collect();
     let mut first = opened.into_iter().next().ok_or_else(out_of_turn)?;
     first.decisions.extend(decisions);
     let runs_ahead = joined.iter().all(|rank| rank.can_run_ahead);
@@ -119,9 +116,7 @@ pub fn form(load: Load<'_>) -> Result<(GroupDevice, Opened), LoadError> {
 
 /// Whichever rank reports it, a failure to connect is most often the network's, and may pass.
 fn as_failure_to_connect(error: LoadError, parallel: &ParallelOptions) -> LoadError {
-    let LoadError::Device(error @ (DeviceError::RankLost(_) | DeviceError::Failed(_))) = error else {
-        return error;
-    };
+    let LoadError::Device(error) = error else { return error };
     let cure = match parallel.workers.is_empty() {
         true => "NCCL_DEBUG=INFO shows NCCL's own log",
         false => "let the firewall pass every port on the interface that joins the machines",

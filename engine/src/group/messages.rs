@@ -51,7 +51,7 @@ pub struct Job {
     pub random: Option<(Shape, usize)>,
     /// That of the leader's checkpoint, if any rank is on another machine.
     pub digest: Option<String>,
-    /// What another model will have given back on the rank's machine.
+    /// What another model will have given back.
     pub freed: Vec<Holding>,
 }
 
@@ -158,9 +158,6 @@ pub enum Fault {
     Setting(String),
     #[error(transparent)]
     Checkpoint(CheckpointError),
-    /// NCCL's collectives have failed their self-test, which no retry mends.
-    #[error("{0}")]
-    WrongValues(String),
     #[error("{0}")]
     Other(String),
 }
@@ -190,7 +187,6 @@ impl Fault {
                 PlanError::DoesNotFit { sums: format!("{rank_name}:\n{sums}"), cure }.into()
             }
             Self::Setting(problem) => PlanError::Setting(problem).into(),
-            Self::WrongValues(problem) => DeviceError::Refused(format!("{rank_name}: {problem}")).into(),
             fault if is_remote => DeviceError::RankLost(format!("{rank_name}: {fault}")).into(),
             Self::Checkpoint(error) => PackError::Checkpoint(error).into(),
             Self::Other(problem) => DeviceError::Failed(format!("{rank_name}: {problem}")).into(),

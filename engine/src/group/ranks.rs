@@ -47,8 +47,6 @@ impl GroupHealth {
 struct Rank {
     /// Such as `rank 1 on spark2:8100`.
     name: String,
-    /// The address of its worker, if it has one.
-    worker: Option<String>,
     link: Link,
     reader: JoinHandle<()>,
     /// `None` for a rank on a worker.
@@ -147,7 +145,7 @@ impl Ranks {
         };
         let (link, reader) = Link::start(socket, timeout, deliver)?;
         self.copies.links.lock().push(link.clone());
-        self.ranks.push(Rank { name, worker: worker.map(String::from), link, reader, process });
+        self.ranks.push(Rank { name, link, reader, process });
         Ok(())
     }
 
@@ -157,11 +155,6 @@ impl Ranks {
 
     pub fn names(&self) -> Vec<&str> {
         self.ranks.iter().map(|rank| rank.name.as_str()).collect()
-    }
-
-    /// The address of that rank's worker. `None` for a rank on this machine.
-    pub fn worker_of(&self, rank: usize) -> Option<&str> {
-        self.ranks[rank].worker.as_deref()
     }
 
     /// A rank that cannot be written to shows as lost in the next wait, which has the cause in better words.

@@ -2,26 +2,13 @@
 
 use gptoss_kernels::Decision;
 
-use super::{Holding, MemoryPlan, PlanError, holding};
+use super::{MemoryPlan, PlanError};
 use crate::backend::{Backend, Memory, Setup};
 use crate::claims::{Claim, OtherClaims};
 use crate::options::{Options, Placement};
 use crate::packed;
 
 impl MemoryPlan {
-    /// Makes a plan with `plan_within`, for when another model will have given back `freed`.
-    pub(crate) fn unclaimed(
-        options: &Options,
-        freed: &[Holding],
-        plan_within: impl Fn(Backend, Memory, Vec<Decision>) -> Result<Self, PlanError>,
-    ) -> Result<Self, PlanError> {
-        let mut decisions = Vec::new();
-        let backend = Backend::choose(options, &mut decisions)?;
-        let others = OtherClaims::of(backend.pool());
-        let memory = holding::memory_after(freed, &backend, others.unseen())?;
-        Ok(plan_within(backend, memory, decisions)?.beside(&others))
-    }
-
     /// Makes a plan with `plan_within`, and claims its memory for `model` if it fits.
     ///
     /// The claim is `None` for a plan that does not fit, and on a system that refuses its socket.
@@ -55,7 +42,7 @@ impl MemoryPlan {
     }
 
     /// Keeps the claims that the plan has allowed for, to name them.
-    fn beside(self, others: &OtherClaims) -> Self {
+    pub(super) fn beside(self, others: &OtherClaims) -> Self {
         Self { others: others.iter().cloned().collect(), ..self }
     }
 

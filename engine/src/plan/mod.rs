@@ -64,6 +64,8 @@ pub struct MemoryPlan {
     requests: u64,
     /// The memory that neither the system's figure nor `others` rule out.
     available: u64,
+    /// Whether `available` was measured before the load of the model that this one would replace.
+    is_remembered: bool,
     others: Vec<OtherClaim>,
     reserve: u64,
     limit: Option<u64>,
@@ -76,7 +78,7 @@ impl MemoryPlan {
         Self::replacing(checkpoint, options, &[])
     }
 
-    /// For when another model will have given back `freed`, on this machine. Some of that may count as available already,
+    /// For when another model will have given back `freed`. Some of that may count as available already,
     /// so this errs towards fitting.
     pub fn replacing(
         checkpoint: &Checkpoint,
@@ -145,6 +147,7 @@ impl MemoryPlan {
             share: options.share,
             running: options.policy.running,
             available: memory.available,
+            is_remembered: false,
             others: Vec::new(),
             reserve: options.memory_reserve.unwrap_or(memory.default_reserve),
             limit: options.memory_limit,
@@ -289,7 +292,8 @@ impl MemoryPlan {
         } else if total <= self.available {
             cures.push(format!("lower memory.reserve to {}MiB", (self.available - total) >> 20));
         } else {
-            cures.push(format!("free {}", Size(total + self.reserve - self.available)));
+            let then = if self.is_remembered { " and then run `gptoss unload`" } else { "" };
+            cures.push(format!("free {}{then}", Size(total + self.reserve - self.available)));
         }
         cures.extend(self.cure_in_another_process(total));
         Some(format!("To make it fit, {}.", cures.join(", or ")))

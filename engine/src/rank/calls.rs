@@ -41,7 +41,8 @@ impl<'a> Member<'a> {
     pub fn join(&mut self, id: UniqueId) -> Result<(LinkSpeed, bool), Fault> {
         match self.device.join(id, self.load.source.shape(), self.load.options.share) {
             Ok(speed) => Ok((speed, self.device.can_run_ahead())),
-            Err(DeviceError::Refused(problem)) => Err(Fault::WrongValues(problem)),
+            // The collectives have given wrong values. No retry mends that, and NCCL's settings may.
+            Err(DeviceError::Refused(problem)) => Err(Fault::Setting(problem)),
             Err(error) => Err(error.into()),
         }
     }

@@ -162,6 +162,7 @@ pub fn a_switch_counts_on_what_each_card_had_free_before_the_model(rig: &Rig) {
     let ranks = daemon.ranks();
     let (has_switched, refusal) = command(rig, &["use", rig.path(Tiny::Uneven.name()).to_str().unwrap()]);
     assert!(!has_switched && refusal.contains("does not fit") && daemon.ranks() == ranks, "{refusal}");
+    assert!(refusal.contains("`gptoss unload`") && !refusal.contains("stop gptoss process"), "{refusal}");
 }
 
 pub fn the_commands_show_switch_unload_and_load_a_group(rig: &Rig) {
@@ -227,9 +228,7 @@ pub fn a_group_that_cannot_work_is_refused_with_the_cure(rig: &Rig) {
         78,
         &["turn kernels.deterministic off"],
     );
-    rig.start("serve", Tiny::Basic, "parallel.gpus=2 GPUSIM_NCCL_CORRUPT=1")
-        .ends(1, &["all-reduce gave wrong values"])
-        .never_said("could not connect");
+    refuses(Tiny::Basic, "parallel.gpus=2 GPUSIM_NCCL_CORRUPT=1", 78, &["all-reduce gave wrong values"]);
 
     // The KV cache of these tokens takes 5.3 GiB.
     let tight = "GPUSIM_MEMORY=5GiB cache.tokens=10000000";

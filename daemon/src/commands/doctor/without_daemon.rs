@@ -38,7 +38,10 @@ const CHECKS_OF_A_START: [Check; 9] = [
 
 pub fn check(checks: &mut Checks, settings: &Settings) {
     // A worker's machine need not hold the whole model, and must not pack it.
-    if units::is_active(units::WORKER) {
+    if settings.parallel.workers.0.is_empty() && units::is_active(units::WORKER) {
+        if let Ok(options) = settings.engine_options(None) {
+            check_driver(checks, &options);
+        }
         let finding = "this machine is a worker, whose ranks its leader tests; run `gptoss doctor` there";
         return checks.add(Check::Group, Verdict::Skipped, finding);
     }
@@ -82,6 +85,14 @@ fn check_port(checks: &mut Checks, settings: &Settings) -> bool {
     checks.record(Check::Port, listener, |_| format!("{address} is free")).is_some()
 }
 
+/// Returns whether there is a device.
+fn check_driver(checks: &mut Checks, options: &Options) -> bool {
+    let mut decisions = Vec::new();
+    let backend = Backend::choose(options, &mut decisions);
+    let decisions: Vec<_> = decisions.iter().map(Decision::from).collect();
+    checks.record(Check::Driver, backend, |_| describe_device(&decisions)).is_some()
+}
+
 /// A checkpoint that has a device, and fits in its memory.
 struct Loadable {
     checkpoint: Checkpoint,
@@ -91,10 +102,7 @@ struct Loadable {
 
 /// Stops at the first failure that the later checks depend on.
 fn check_before_loading(checks: &mut Checks, settings: &Settings, options: &Options) -> Option<Loadable> {
-    let mut decisions = Vec::new();
-    let backend = Backend::choose(options, &mut decisions);
-    let decisions: Vec<_> = decisions.iter().map(Decision::from).collect();
-    let has_device = checks.record(Check::Driver, backend, |_| describe_device(&decisions)).is_some();
+    let has_device = check_driver(checks, options);
     // Without a name, the model is the largest that fits the device.
     if !has_device && settings.model.name.is_none() {
         return None;
