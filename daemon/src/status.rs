@@ -1,11 +1,9 @@
 //! What the daemon is doing, as one value for the bus, the page, the metrics and `gptoss status`.
 
-use std::fmt;
-
 use gptoss_engine::Engine;
 use gptoss_engine::harmony::Effort;
 pub use gptoss_engine::stats::Footprint;
-use gptoss_kernels::PAGE_TOKENS;
+use gptoss_kernels::{Decision, PAGE_TOKENS};
 use serde::{Deserialize, Serialize};
 
 /// The state of the model as owners and clients see it. The supervisor's own states are finer, and map to these.
@@ -62,27 +60,6 @@ pub struct Status {
     pub cache: CacheUse,
     #[serde(flatten)]
     pub observed: Observed,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Decision {
-    pub subject: gptoss_kernels::Subject,
-    pub value: String,
-    pub reason: String,
-    pub is_warning: bool,
-}
-
-impl From<&gptoss_kernels::Decision> for Decision {
-    fn from(decision: &gptoss_kernels::Decision) -> Self {
-        let gptoss_kernels::Decision { subject, value, reason, is_warning } = decision.clone();
-        Self { subject, value, reason, is_warning }
-    }
-}
-
-impl fmt::Display for Decision {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{} = {} ({})", self.subject, self.value, self.reason)
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -153,15 +130,13 @@ impl Status {
         observed: Observed,
     ) -> Self {
         let stats = engine.map(Engine::stats).unwrap_or_default();
-        let kernels =
-            engine.into_iter().flat_map(Engine::decisions).map(|decision| Decision::from(&decision));
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             state,
             detail,
             model: None,
             effort,
-            kernels: kernels.collect(),
+            kernels: engine.map(Engine::decisions).unwrap_or_default(),
             memory: engine.map(Engine::footprint).unwrap_or_default(),
             requests: Requests {
                 running: stats.running,

@@ -116,6 +116,11 @@ impl Decision {
         Self { is_warning: true, ..Self::new(subject, value, reason) }
     }
 
+    /// Its line without the word `warning`, for a table that says so in a column of its own.
+    pub fn unmarked(&self) -> String {
+        format!("{} = {} ({})", self.subject, self.value, self.reason)
+    }
+
     pub fn log(&self) {
         if self.is_warning {
             tracing::warn!("{self}");
@@ -134,6 +139,6 @@ impl Decision {
 impl fmt::Display for Decision {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mark = if self.is_warning { "warning: " } else { "" };
-        write!(out, "{mark}{} = {} ({})", self.subject, self.value, self.reason)
+        write!(out, "{mark}{}", self.unmarked())
     }
 }

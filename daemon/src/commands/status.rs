@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use clap::Args;
 use gptoss_engine::units::Size;
+use gptoss_kernels::Decision;
 
 use super::{DaemonFlag, say};
 use crate::bus::Daemons;
 use crate::settings::{DaemonName, Environment};
-use crate::status::{CacheUse, Decision, Footprint, Requests, Speed, Status};
+use crate::status::{CacheUse, Footprint, Requests, Speed, Status};
 
 #[derive(Args)]
 pub struct Flags {
@@ -65,7 +66,7 @@ fn rows(status: &Status) -> Vec<(&'static str, String)> {
     if let Some(download) = &status.observed.download {
         rows.push(("Pulling", download.clone()));
     }
-    rows.extend(warnings.into_iter().map(|warning| ("Warning", warning.to_string())));
+    rows.extend(warnings.into_iter().map(|warning| ("Warning", warning.unmarked())));
     rows.extend(status.observed.warnings.iter().map(|warning| ("Warning", warning.clone())));
     rows
 }

@@ -1,10 +1,8 @@
 //! The doctor's checks, and the list in which their results are collected.
 
 use gptoss_engine::known_answers::Examination;
-use gptoss_kernels::Subject;
+use gptoss_kernels::{Decision, Subject};
 use serde::Serialize;
-
-use crate::status::Decision;
 
 pub const MATCHES_DIGESTS: &str = "the kernel-ready copy matches them";
 
@@ -107,14 +105,11 @@ impl Checks {
         }
         for decision in decisions {
             if decision.subject.is_about_the_group() {
-                self.add(
-                    Check::Group,
-                    if decision.is_warning { Verdict::Warning } else { Verdict::Ok },
-                    decision,
-                );
+                let verdict = if decision.is_warning { Verdict::Warning } else { Verdict::Ok };
+                self.add(Check::Group, verdict, decision.unmarked());
             } else if decision.is_warning && decision.subject != Subject::KnownAnswers {
                 // The known answers have a check of their own.
-                self.add(Check::Kernels, Verdict::Warning, decision);
+                self.add(Check::Kernels, Verdict::Warning, decision.unmarked());
             }
         }
     }
@@ -152,5 +147,5 @@ impl Checks {
 /// The decisions that name the device, one a line.
 pub fn describe_device(decisions: &[Decision]) -> String {
     let about_device = decisions.iter().filter(|decision| decision.subject.names_the_device());
-    about_device.map(Decision::to_string).collect::<Vec<_>>().join("\n")
+    about_device.map(Decision::unmarked).collect::<Vec<_>>().join("\n")
 }

@@ -18,7 +18,6 @@ use super::checks::{Check, Checks, MATCHES_DIGESTS, Verdict, describe_device};
 use super::machine;
 use crate::models::{self, Missing, Unservable};
 use crate::settings::Settings;
-use crate::status::Decision;
 use crate::units;
 
 /// A GB10 that reads fewer bytes a second is not healthy. Others have measured 231 to 251 GB/s on healthy ones.
@@ -89,7 +88,6 @@ fn check_port(checks: &mut Checks, settings: &Settings) -> bool {
 fn check_driver(checks: &mut Checks, options: &Options) -> bool {
     let mut decisions = Vec::new();
     let backend = Backend::choose(options, &mut decisions);
-    let decisions: Vec<_> = decisions.iter().map(Decision::from).collect();
     checks.record(Check::Driver, backend, |_| describe_device(&decisions)).is_some()
 }
 
@@ -179,8 +177,7 @@ fn check_by_loading(checks: &mut Checks, loadable: Loadable, mut options: Option
             return checks.add(Check::SelfTest, Verdict::Failed, format!("the model does not load: {error}"));
         }
     };
-    let decisions: Vec<_> = model.decisions.iter().map(Decision::from).collect();
-    checks.add_load_report(&decisions);
+    checks.add_load_report(&model.decisions);
     check_bandwidth(checks, &mut model);
     if let Some(tokenizer) = loadable.tokenizer {
         checks.add_examination(examine(model, tokenizer));
