@@ -31,6 +31,12 @@ has_avx512() {
     grep -qw avx512_vnni /proc/cpuinfo
 }
 
+# build_all FILE: builds every program and test, and lists them in FILE for `built_binary`.
+build_all() {
+    # `cargo build` would choose other features than `cargo test`, and so compile much of it again.
+    cargo test --locked --workspace --no-run --message-format json-render-diagnostics --quiet >"$1"
+}
+
 # built_binary test|program NAME FILE: prints the path of a binary, from cargo's JSON messages in FILE.
 built_binary() {
     python3 - "$@" <<'PYTHON'
