@@ -207,8 +207,7 @@ pub fn a_worker_with_two_gpus_takes_the_leaders_precision_and_sockets_bring_a_wa
     let names: Vec<_> =
         workers_files(rig).map(|path| path.file_name().unwrap().display().to_string()).collect();
     assert!(
-        names.contains(&"dense-int6-rank-2-of-3".into())
-            && !names.iter().any(|name| name.contains("bf16-rank-2")),
+        names.contains(&"dense-int6-rank-2-of-3".into()) && !names.iter().any(|name| name.contains("bf16")),
         "{names:?}"
     );
     daemon.api.complete(&json!({"prompt": [1], "max_tokens": 2}));
