@@ -1,6 +1,6 @@
 //! A worker admits a leader that holds their secret, and starts a [rank](gptoss_engine::rank) for each of its connections.
 //!
-//! It holds no GPU and no state itself. A rank ends when its leader's connection does, so there is nothing to clean up.
+//! It holds no GPU itself. A rank ends when its leader's connection does, and the worker kills one that is stuck.
 
 use std::io;
 use std::net::{TcpListener, TcpStream};

@@ -32,9 +32,8 @@ pub struct Model {
     pub decisions: Vec<Decision>,
     pub footprint: Footprint,
     pub holdings: Vec<Holding>,
+    /// It tells whether the files of the weights are damaged, or another program has written to them.
     pub copy: Arc<dyn Auditable>,
-    /// They tell whether another program has written to the files of the weights.
-    pub seals: Vec<Seal>,
     /// `None` for a device that was opened elsewhere.
     pub setup: Option<Setup>,
     /// Where the verdict on the known answers is kept. `None` for weights that come from no checkpoint.
@@ -75,12 +74,7 @@ impl Model {
             return Ok(Self { group, copy, ..Self::on(Box::new(device), opened, load) });
         }
         let Local { device, opened, packed, claim } = load.in_this_process(&choice.decision)?;
-        Ok(Self {
-            copy: Arc::new(packed.seals.clone()),
-            seals: packed.seals,
-            claim,
-            ..Self::on(device, opened, load)
-        })
+        Ok(Self { copy: Arc::new(packed.seals), claim, ..Self::on(device, opened, load) })
     }
 
     fn on(device: Box<dyn Device>, opened: Opened, load: Load<'_>) -> Self {
@@ -118,7 +112,6 @@ impl Model {
             footprint: Footprint { requests: DEFAULT_REQUEST_BYTES, ..Footprint::default() },
             holdings: Vec::new(),
             copy: Arc::new(Vec::<Seal>::new()),
-            seals: Vec::new(),
             setup: None,
             known_answers: None,
             fingerprint: None,

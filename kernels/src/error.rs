@@ -1,9 +1,7 @@
 //! The ways in which a device cannot be opened, or stops working.
 
-use serde::{Deserialize, Serialize};
-
 /// After any of these, the device cannot be used again.
-#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum DeviceError {
     /// The settings or the model ask for what this machine cannot do. The message names the cure.
     #[error("{0}")]

@@ -8,13 +8,14 @@ use gptoss_engine::checkpoint::{Checkpoint, CheckpointError, adapter};
 use gptoss_engine::disk_cache::DiskCache;
 use gptoss_engine::fit::{self, Fit};
 use gptoss_engine::options::Options;
-use gptoss_engine::packed::{self, Auditable, Auditor, PackError};
+use gptoss_engine::packed::{self, Auditable, PackError};
 use gptoss_engine::plan::{Holding, PlanError};
 use gptoss_engine::progress::Progress;
 use gptoss_engine::tokenizer::{Tokenizer, TokenizerError};
 use gptoss_engine::{Engine, LoadError, Model, known_answers};
 use gptoss_kernels::DeviceError;
 
+use super::audit::Auditor;
 use super::memory::{self, BelowFloor};
 use crate::model_slot::LoadedModel;
 use crate::models::{self, InUse, Installed, Missing, Unservable};

@@ -7,6 +7,7 @@
 //! The rest of the daemon holds a [`Supervisor`], which sends commands to the task. Requests never talk to it.
 //! They see only the [`ModelSlot`], which it fills and empties.
 
+mod audit;
 mod commands;
 mod hangs;
 mod in_place;
@@ -33,10 +34,10 @@ use anyhow::{Context, anyhow};
 use gptoss_engine::disk_cache::Erasure;
 use gptoss_engine::harmony::Effort;
 use gptoss_engine::known_answers::{self, Examination};
-use gptoss_engine::packed::Audit;
 use gptoss_kernels::PAGE_TOKENS;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use audit::Audit;
 use hangs::LoadHealth;
 pub use loading::{BadCheckpoint, LoadModel};
 use machine::Machine;
@@ -169,7 +170,7 @@ impl Supervisor {
     pub async fn check_copy(&self) -> anyhow::Result<()> {
         let audit =
             self.snapshot.borrow().audit.clone().context("no model is loaded; `gptoss status` says why")?;
-        on_a_thread(move || audit.check().map_err(anyhow::Error::msg)).await
+        on_a_thread(move || audit.check()).await
     }
 
     /// Fetches a model, and shows the progress in the status. A daemon that has no model then finds it by itself.

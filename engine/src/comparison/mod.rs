@@ -8,7 +8,7 @@ mod prompts;
 mod replies;
 mod report;
 
-use gptoss_kernels::{DeviceError, Inspect, KvDtype, ReplaceDense, Share, WeightDtype};
+use gptoss_kernels::{DeviceError, Inspect, KvDtype, ReplaceDense, WeightDtype};
 use replies::{Replies, Sample};
 pub use report::Comparison;
 
@@ -77,9 +77,7 @@ pub fn compare(
     }
 
     let in_turn = [WeightDtype::Bf16].iter().chain(dtypes);
-    // A rank of a split model packs less.
-    let packed_bytes: u64 =
-        in_turn.map(|&dense| packed::bytes_beyond(shape, choice.dense, dense, Share::WHOLE)).sum();
+    let packed_bytes: u64 = in_turn.map(|&dense| packed::bytes_beyond(shape, choice.dense, dense)).sum();
     let options = Options {
         context: Some(sample.context()),
         cache_tokens: Some(sample.cache_tokens()),

@@ -196,7 +196,7 @@ impl EngineCore {
             Scheduler::new(kv_cache, model.capacity, model.chunks, model.policy, tokenizer.clone());
         let speculator = Speculator::new(model.proposers);
         let all_outputs = speculator.reads_last_layer();
-        let runner = Runner::new(model.device, model.seals, clock, model.capacity.tokens, all_outputs);
+        let runner = Runner::new(model.device, model.copy, clock, model.capacity.tokens, all_outputs);
         // A draft model needs a batch's tokens, and must have written its keys and values before any page changes
         // hands. So nothing can be scheduled while a batch is in flight.
         let overlaps_steps = runner.is_async() && !speculator.has_draft_model();

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Receiver;
 
+use gptoss_kernels::DeviceError;
 use parking_lot::Mutex;
 
 use super::GroupHealth;
@@ -25,6 +26,11 @@ pub struct Copies {
 }
 
 impl Auditable for Copies {
+    /// Each rank checks its own before it answers.
+    fn check_seals(&self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
     fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<String>, String> {
         let findings = self.findings.lock();
         // A check that ended early has left some.
@@ -48,6 +54,10 @@ impl Auditable for Copies {
             }
         }
         Ok(None)
+    }
+
+    fn raise_doubt(&self) {
+        self.is_in_doubt.store(true, Ordering::Relaxed);
     }
 
     fn take_doubt(&self) -> bool {

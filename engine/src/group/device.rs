@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use gptoss_kernels::cuda::sampling_rounds;
 use gptoss_kernels::profile::Profiler;
@@ -104,9 +103,6 @@ impl GroupDevice {
             let answers = ranks.answers(count, Some(ranks.timeout))?;
             Ok(expect_each!(answers, Answer::Sampled(sampled) => sampled).swap_remove(0))
         })?;
-        if first.samples.iter().any(Result::is_err) {
-            self.ranks.copies.is_in_doubt.store(true, Ordering::Relaxed);
-        }
         self.bytes_read = first.bytes_read;
         self.experts_read = first.experts_read;
         self.profiler.add(first.profile);

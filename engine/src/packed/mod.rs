@@ -20,8 +20,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-pub(crate) use audit::yield_to_all_other_work;
-pub use audit::{Audit, Auditable, Auditor};
+pub use audit::{Auditable, yield_to_all_other_work};
 pub(crate) use contents::{Contents, Layout, Section, view};
 use convert::{ConvertError, convert};
 use gptoss_kernels::layout::balance::column_scales;

@@ -29,9 +29,9 @@ fn split(shape: &Shape, base: WeightDtype, dense: WeightDtype, share: Share) -> 
     (shared, others)
 }
 
-/// The memory that [`Packed::with_dense`] takes beside files of `base`.
-pub fn bytes_beyond(shape: &Shape, base: WeightDtype, dense: WeightDtype, share: Share) -> u64 {
-    split(shape, base, dense, share).1.bytes() as u64
+/// The memory that [`Packed::with_dense`] takes beside files of `base`. A rank of a split model takes less.
+pub fn bytes_beyond(shape: &Shape, base: WeightDtype, dense: WeightDtype) -> u64 {
+    split(shape, base, dense, Share::WHOLE).1.bytes() as u64
 }
 
 impl Packed {

@@ -8,7 +8,7 @@ use serde_bytes::ByteBuf;
 
 use super::Leader;
 use crate::group::messages::{Answer, Call, Fault, OwnedSpan, Report, Sampled};
-use crate::packed::{Auditable, Packed, Seal, yield_to_all_other_work};
+use crate::packed::{Auditable, Packed, yield_to_all_other_work};
 use crate::source::{Load, Source};
 
 pub struct Member<'a> {
@@ -53,7 +53,7 @@ impl<'a> Member<'a> {
         if answer.is_some() {
             // No result may come from a broken link, or from weights that another program has written to.
             self.device.check_links()?;
-            self.packed.seals.iter().try_for_each(Seal::check)?;
+            self.packed.seals.check_seals()?;
         }
         Ok(answer)
     }

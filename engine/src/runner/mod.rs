@@ -8,6 +8,7 @@ mod batch;
 mod masks;
 mod sampling;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use batch::{Batch, Entry, Purpose};
@@ -20,7 +21,7 @@ use sampling::{Failure, SampleRequests};
 
 use crate::draft_sources::Drafts;
 use crate::kv_cache::PageCopy;
-use crate::packed::Seal;
+use crate::packed::Auditable;
 use crate::scheduler::Scheduled;
 use crate::sequence::{SequenceId, SequenceTable};
 use crate::tokenizer::Tokenizer;
@@ -50,7 +51,7 @@ pub struct BatchResults {
 pub struct Runner {
     device: Box<dyn Device>,
     /// They tell whether the mapped files of weights are still as they were at the start.
-    seals: Vec<Seal>,
+    copy: Arc<dyn Auditable>,
     clock: Clock,
     max_batch_tokens: usize,
     /// The last layer must compute every row, not only those whose logits are needed.
@@ -67,14 +68,14 @@ pub struct Runner {
 impl Runner {
     pub fn new(
         device: Box<dyn Device>,
-        seals: Vec<Seal>,
+        copy: Arc<dyn Auditable>,
         clock: Clock,
         max_batch_tokens: usize,
         all_outputs: bool,
     ) -> Self {
         Self {
             device,
-            seals,
+            copy,
             clock,
             max_batch_tokens,
             all_outputs,
@@ -125,7 +126,7 @@ impl Runner {
 
     /// No token and no page on disk may come from weights that another program has written to.
     fn check_seals(&self) -> Result<(), DeviceError> {
-        self.seals.iter().try_for_each(Seal::check)
+        self.copy.check_seals()
     }
 
     /// Launches the forward pass over `schedule`. Returns `None` if nothing of the schedule is left to compute. A batch
@@ -193,7 +194,7 @@ impl Runner {
         let samples = self.timed(|device| device.collect())?;
         self.check_seals()?;
         if samples.iter().any(Result::is_err) {
-            self.seals.iter().for_each(Seal::raise_doubt);
+            self.copy.raise_doubt();
         }
         let started = batch.started.max(self.last_collected);
         self.last_collected = self.now();
