@@ -52,6 +52,17 @@ fn accuracy_prints_a_row_for_each_dtype_and_leaves_the_verdict_to_a_load() {
 }
 
 #[test]
+fn beside_a_daemon_doctor_names_no_folder_of_a_model_that_is_not_served() {
+    let appliance = Appliance::new(User::new(), &["acme/a"]);
+    let user = &appliance.user;
+    let _daemon = appliance.start();
+    write_checkpoint(&user.path("tune"));
+    user.run("use ./tune").succeeds(&[]);
+    let finding = format!("disk           {} has", user.path(".local/share/gptoss/models").display());
+    user.run("doctor").fails(&[&finding, ONLY_THE_ANSWERS]);
+}
+
+#[test]
 fn beside_a_daemon_doctor_asks_it_and_chat_and_connect_find_it() {
     let appliance = Appliance::new(User::new(), &["acme/a"]);
     let user = &appliance.user;
