@@ -1,29 +1,75 @@
-//! Transitions that depend on the machine's memory, which a test of the whole daemon cannot move at will.
+//! Transitions that depend on the machine's memory or on the clock, which a test of the whole daemon cannot move at will.
 
 use std::fs::{self, File};
+use std::path::Path;
+use std::time::Duration;
 
 use gptoss_engine::{Model, packed};
+use gptoss_kernels::DeviceError;
 use gptoss_tests::stand_in::Tiny;
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::time::Instant;
 
+use super::loading::LoadModel;
 use super::machine::Machine;
-use super::state::{Event, State, Vacancy};
+use super::state::{Event, LoadCause, State, Vacancy};
 use super::{Hooks, Memory};
 use crate::model_slot::ModelSlot;
 use crate::settings::{Environment, Settings};
 use crate::status;
 
+fn settings_for(home: &Path, checkpoint: &Path) -> Settings {
+    let environment = Environment::from_iter([
+        ("HOME", home.to_str().unwrap()),
+        ("GPTOSS_MODEL_NAME", checkpoint.to_str().unwrap()),
+        ("GPTOSS_MODEL_CONTEXT", "512"),
+        ("GPTOSS_DEVICE_KIND", "cpu"),
+    ]);
+    Settings::load(None, &environment, &[]).unwrap()
+}
+
+fn machine_with(settings: Settings, load_model: LoadModel) -> (Machine, UnboundedReceiver<Event>) {
+    let hooks = Hooks {
+        read_settings: Box::new(|| unreachable!("nothing reloads")),
+        apply_settings: Box::new(|_| {}),
+        load_model,
+    };
+    let (events, inbox) = mpsc::unbounded_channel();
+    (Machine::new(ModelSlot::default(), settings, hooks, events), inbox)
+}
+
+async fn settle(machine: &mut Machine, inbox: &mut UnboundedReceiver<Event>, mut state: State) -> State {
+    while !state.is_settled() {
+        state = machine.transition(state, inbox.recv().await.unwrap()).unwrap();
+    }
+    state
+}
+
+#[tokio::test]
+async fn each_further_load_that_loses_a_rank_doubles_the_wait_up_to_a_limit() {
+    let home = tempfile::tempdir().unwrap();
+    let checkpoint = Tiny::Basic.temporary();
+    let lose_a_rank: LoadModel = |_, _| Err(DeviceError::RankLost("rank 1 has ended".into()).into());
+    let (mut machine, mut inbox) = machine_with(settings_for(home.path(), checkpoint.path()), lose_a_rank);
+    // A daemon that has just been started at a terminal would exit instead.
+    machine.has_started = true;
+    for seconds in [5, 10, 20, 40, 80, 160, 160] {
+        let before = Instant::now();
+        let state = machine.find(LoadCause::Automatic);
+        let State::Empty(Vacancy::WaitingForRank(retry)) = settle(&mut machine, &mut inbox, state).await
+        else {
+            panic!("it does not wait for the rank");
+        };
+        let failed_at = retry.not_before - Duration::from_secs(seconds);
+        assert!((before..=Instant::now()).contains(&failed_at), "the wait is not {seconds} s");
+    }
+}
+
 #[tokio::test]
 async fn a_load_gives_way_when_memory_falls_below_the_floor() {
     let home = tempfile::tempdir().unwrap();
     let checkpoint = Tiny::Basic.temporary();
-    let environment = Environment::from_iter([
-        ("HOME", home.path().to_str().unwrap()),
-        ("GPTOSS_MODEL_NAME", checkpoint.path().to_str().unwrap()),
-        ("GPTOSS_MODEL_CONTEXT", "512"),
-        ("GPTOSS_DEVICE_KIND", "cpu"),
-    ]);
-    let settings = Settings::load(None, &environment, &[]).unwrap();
+    let settings = settings_for(home.path(), checkpoint.path());
     // The load waits for this lock before it packs.
     let packed =
         packed::folder(&settings.cache_folder().unwrap(), &checkpoint.path().canonicalize().unwrap());
@@ -31,14 +77,7 @@ async fn a_load_gives_way_when_memory_falls_below_the_floor() {
     let lock = File::open(&packed).unwrap();
     lock.lock().unwrap();
 
-    let hooks = Hooks {
-        read_settings: Box::new(|| unreachable!("nothing reloads")),
-        apply_settings: Box::new(|_| {}),
-        load_model: Model::load,
-    };
-    let slot = ModelSlot::default();
-    let (events, mut inbox) = mpsc::unbounded_channel();
-    let mut machine = Machine::new(slot.clone(), settings, hooks, events);
+    let (mut machine, mut inbox) = machine_with(settings, Model::load);
     let mut state = machine.first_state();
     state = machine.transition(state, inbox.recv().await.unwrap()).unwrap();
     assert!(matches!(state, State::Loading(_)));
@@ -46,13 +85,11 @@ async fn a_load_gives_way_when_memory_falls_below_the_floor() {
     let shortage = Some(Memory { scope: super::memory::Scope::Machine, available: 1 << 20, floor: 2 << 20 });
     state = machine.transition(state, Event::Tick { shortage }).unwrap();
     drop(lock);
-    while !state.is_settled() {
-        state = machine.transition(state, inbox.recv().await.unwrap()).unwrap();
-    }
+    state = settle(&mut machine, &mut inbox, state).await;
     machine.publish(&state);
     assert!(matches!(state, State::Empty(Vacancy::WaitingForMemory(_))));
-    let (shown, detail) = slot.state();
+    let (shown, detail) = machine.slot.state();
     assert!(shown == status::State::Waiting && detail.contains("below the memory.floor of 2"), "{detail}");
-    assert!(slot.engine().is_none());
+    assert!(machine.slot.engine().is_none());
     assert_eq!(fs::read_dir(&packed).unwrap().count(), 0, "it went on packing");
 }
