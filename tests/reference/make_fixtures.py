@@ -21,6 +21,7 @@ NEAR_MISS_LENGTH = 600
 DEMO_LENGTH = 400
 LOSSY_DENSE = ("int6_dense", "mxfp4_dense")
 DONOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RUN_STAND_IN = ["cargo", "run", "--quiet", "--package", "gptoss-tests", "--bin", "stand-in"]
 
 Fixture = dict[str, Any]
 
@@ -134,12 +135,15 @@ def main() -> int:
         "--check", action="store_true", help="compare with the stored fixtures; write nothing"
     )
     parser.add_argument("--demo", type=Path, metavar="DIR", help="the folder that `gptoss pull demo` made")
+    parser.add_argument(
+        "--stand-in", metavar="PROGRAM", help="a built `stand-in`; otherwise cargo builds one"
+    )
     parser.add_argument("--only", choices=[*TINY_LENGTHS, "demo"])
     arguments = parser.parse_args()
     if arguments.only == "demo" and not arguments.demo:
         parser.error("--only demo needs --demo DIR")
     transformers.logging.disable_progress_bar()
-    stand_in = ["cargo", "run", "--quiet", "--package", "gptoss-tests", "--bin", "stand-in"]
+    stand_in = [arguments.stand_in] if arguments.stand_in else RUN_STAND_IN
 
     failed = False
     for name in [arguments.only] if arguments.only else [*TINY_LENGTHS, *["demo"] * bool(arguments.demo)]:
