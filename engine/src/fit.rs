@@ -33,7 +33,7 @@ impl Fit {
     ) -> Result<Self, LoadError> {
         let local_ranks = options.parallel.gpus;
         if !options.parallel.is_split() {
-            let plan = MemoryPlan::replacing(checkpoint, options, freed)?;
+            let plan = MemoryPlan::new(checkpoint, options, freed)?;
             return Ok(Self { plans: vec![plan.summary()], local_ranks });
         }
         let choice = Choice::recall(checkpoint, options);

@@ -36,7 +36,7 @@ fn the_true_120b_tensor_list_passes_and_gives_a_plan() {
     let checkpoint = Checkpoint::open(&fixture.model).unwrap();
     assert_eq!(checkpoint.bytes(), 65_248_815_744);
     fixture.options.cache_tokens = Some(131_072);
-    let plan = MemoryPlan::new(&checkpoint, &fixture.options).unwrap();
+    let plan = MemoryPlan::new(&checkpoint, &fixture.options, &[]).unwrap();
     let full_layers = 131_072 * 36_864;
     assert!((full_layers..full_layers * 4 / 3).contains(&plan.cache_bytes()));
     let without_cache = (plan.total_bytes() - plan.cache_bytes()) as f64;

@@ -37,7 +37,7 @@ fn of_dense(decisions: &[Decision]) -> Decision {
 }
 
 fn plan(fixture: &Fixture) -> MemoryPlan {
-    MemoryPlan::new(&Checkpoint::open(&fixture.model).unwrap(), &fixture.options).unwrap()
+    MemoryPlan::new(&Checkpoint::open(&fixture.model).unwrap(), &fixture.options, &[]).unwrap()
 }
 
 /// Loads the model. Gives the decision, and whether the load measured.

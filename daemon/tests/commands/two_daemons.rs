@@ -34,7 +34,7 @@ fn crowded_machine() -> (User, String) {
         cache_tokens: Some(sample_tokens),
         ..Options::new(user.path("unused"))
     };
-    let plan = MemoryPlan::new(&Checkpoint::open(&user.path("tune")).unwrap(), &options).unwrap();
+    let plan = MemoryPlan::new(&Checkpoint::open(&user.path("tune")).unwrap(), &options, &[]).unwrap();
     let backend = gptoss_engine::backend::Backend::choose(&options, &mut Vec::new()).unwrap();
     let available = backend.memory(Unseen::default()).unwrap().available;
     let tokens = available * 30 / 100 / (plan.cache_bytes() / sample_tokens as u64);

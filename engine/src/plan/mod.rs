@@ -74,17 +74,10 @@ pub struct MemoryPlan {
 
 impl MemoryPlan {
     /// A plan is made even if it does not fit: `check` tells.
-    pub fn new(checkpoint: &Checkpoint, options: &Options) -> Result<Self, PlanError> {
-        Self::replacing(checkpoint, options, &[])
-    }
-
-    /// For when another model will have given back `freed`. Some of that may count as available already,
-    /// so this errs towards fitting.
-    pub fn replacing(
-        checkpoint: &Checkpoint,
-        options: &Options,
-        freed: &[Holding],
-    ) -> Result<Self, PlanError> {
+    ///
+    /// `freed` is what another model will have given back. Some of that may count as available already, so this errs
+    /// towards fitting.
+    pub fn new(checkpoint: &Checkpoint, options: &Options, freed: &[Holding]) -> Result<Self, PlanError> {
         let choice = Choice::recall(checkpoint, options);
         let options = &choice.applied_to(options);
         let plan = Self::unclaimed(options, freed, |backend, memory, decisions| {

@@ -106,7 +106,7 @@ pub fn checkpoint(input: &[u8]) -> bool {
     match Checkpoint::open(FOLDER.path()) {
         Ok(checkpoint) => {
             let options = Options { device: Some(DeviceKind::Cpu), ..Options::new(path("cache")) };
-            drop(MemoryPlan::new(&checkpoint, &options).map(|plan| (plan.check(), plan.to_string())));
+            drop(MemoryPlan::new(&checkpoint, &options, &[]).map(|plan| (plan.check(), plan.to_string())));
             true
         }
         Err(error) => {
