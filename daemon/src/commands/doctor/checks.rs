@@ -67,6 +67,8 @@ pub struct CheckResult {
 #[derive(Default)]
 pub struct Checks {
     pub results: Vec<CheckResult>,
+    /// The owner has said that the model need not know them, as one that is not for chat does not.
+    pub excuses_wrong_answers: bool,
 }
 
 impl Checks {
@@ -126,21 +128,20 @@ impl Checks {
         } else {
             Verdict::Warning
         };
-        self.add(Check::KnownAnswers, overall, verdict.decision().reason);
+        self.add_verdict_on_answers(overall, verdict.decision().reason);
         for ability in abilities {
             let verdict = if ability.is_shown { Verdict::Ok } else { Verdict::Warning };
             self.add(Check::Ability { name: ability.name }, verdict, ability.finding);
         }
     }
 
-    /// For a model whose owner has said that it need not know them, such as one that is not for chat.
-    pub fn excuse_known_answers(&mut self) {
-        for result in &mut self.results {
-            if result.check == Check::KnownAnswers && result.verdict == Verdict::Failed {
-                result.verdict = Verdict::Warning;
-                result.finding += "\nThat is no failure, since model.known_answers is off.";
-            }
+    /// For answers that the model has given. An error on the way to them is never excused.
+    pub fn add_verdict_on_answers(&mut self, verdict: Verdict, finding: String) {
+        if verdict == Verdict::Failed && self.excuses_wrong_answers {
+            let finding = format!("{finding}\nThat is no failure, since model.known_answers is off.");
+            return self.add(Check::KnownAnswers, Verdict::Warning, finding);
         }
+        self.add(Check::KnownAnswers, verdict, finding);
     }
 }
 
@@ -148,4 +149,17 @@ impl Checks {
 pub fn describe_device(decisions: &[Decision]) -> String {
     let about_device = decisions.iter().filter(|decision| decision.subject.names_the_device());
     about_device.map(Decision::unmarked).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wrong_answers_can_be_excused_but_a_device_that_fails_over_them_cannot() {
+        let mut checks = Checks { excuses_wrong_answers: true, ..Checks::default() };
+        checks.add_verdict_on_answers(Verdict::Failed, "they are wrong".into());
+        checks.add_examination(Err(anyhow::anyhow!("the device failed")));
+        assert!(checks.results.iter().map(|result| result.verdict).eq([Verdict::Warning, Verdict::Failed]));
+    }
 }

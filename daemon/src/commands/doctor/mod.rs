@@ -39,6 +39,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         Some(file) => format!("{} is valid", file.display()),
         None => "there is no file, which is fine".into(),
     });
+    checks.excuses_wrong_answers = settings.as_ref().is_some_and(|settings| !settings.model.known_answers);
     machine::check_vllm_variables(&mut checks, &environment);
     machine::check_device_nodes(&mut checks, settings.as_ref());
     let mut status = None;
@@ -46,10 +47,6 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         status = with_daemon::check(&mut checks, daemon, settings.as_ref());
     } else if let Some(settings) = &settings {
         without_daemon::check(&mut checks, settings);
-    }
-
-    if settings.as_ref().is_some_and(|settings| !settings.model.known_answers) {
-        checks.excuse_known_answers();
     }
 
     if flags.json {

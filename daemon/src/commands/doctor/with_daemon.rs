@@ -134,7 +134,7 @@ fn check_known_answers(checks: &mut Checks, daemon: &Daemon, status: &Status) {
     match status.decision(gptoss_kernels::Subject::KnownAnswers) {
         Some(last) => {
             let verdict = if last.is_warning { Verdict::Failed } else { Verdict::Ok };
-            checks.add(Check::KnownAnswers, verdict, format!("{}; {again}", last.reason));
+            checks.add_verdict_on_answers(verdict, format!("{}; {again}", last.reason));
         }
         None => checks.add(Check::KnownAnswers, Verdict::Skipped, again),
     }
