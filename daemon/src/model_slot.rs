@@ -116,7 +116,17 @@ impl Contents {
     }
 
     fn holds_requests(&self) -> bool {
-        matches!(self.shown_state(), State::Loading | State::Switching | State::Idle)
+        match self.shown_state() {
+            State::Loading | State::Switching | State::Idle => true,
+            // The supervisor is about to form the group again. A client that retries at once gets here before it does.
+            State::Ready => self.has_broken_group(),
+            _ => false,
+        }
+    }
+
+    fn has_broken_group(&self) -> bool {
+        let group = self.occupant.as_ref().and_then(|occupant| occupant.model.engine.group());
+        group.is_some_and(|group| group.fault().is_some())
     }
 
     /// A request that had begun when the server was told to stop is still served.
