@@ -3,7 +3,7 @@
 //! It holds no GPU itself. A rank ends when its leader's connection does, and the worker kills one that is stuck.
 
 use std::io;
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Child, ExitStatus};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -80,7 +80,13 @@ impl Worker<'_> {
         drop(place);
         let description = admitted.model.as_ref().map_or("random weights".into(), Installed::to_string);
         tracing::info!("starting a rank for {leader}, with {description}");
-        match self.run_rank(&admitted.post, &stream) {
+        let outcome = self.run_rank(&admitted.post, &stream);
+        if !outcome.as_ref().is_ok_and(ExitStatus::success) {
+            // The leader's requests must fail now, and a large share takes seconds to leave the page cache.
+            // This fails only if the link has ended already.
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+        match outcome {
             Ok(status) if status.success() => tracing::info!("the rank for {leader} has ended"),
             Ok(status) => tracing::warn!("the rank for {leader} has ended with {status}"),
             Err(error) => tracing::error!("the rank for {leader} was ended: {error:#}"),

@@ -57,6 +57,11 @@ impl Fit {
         self.plans[0].footprint
     }
 
+    /// The full-attention pages of the KV cache. All ranks get what fits the tightest.
+    pub fn pages(&self) -> usize {
+        self.plans.iter().map(|plan| plan.pages).min().unwrap_or(0)
+    }
+
     /// The shares that this machine would hold.
     pub fn local_shares(&self) -> impl Iterator<Item = Share> + use<> {
         Share::all(self.plans.len()).take(self.local_ranks)

@@ -62,6 +62,8 @@ pub struct ParallelOptions {
     pub secret_file: PathBuf,
     /// A rank that is silent for this long, or takes this long over a step, is taken to be lost.
     pub timeout: Duration,
+    /// Ranks that plan, pack or load and show no progress for this long are taken to hang. Zero is no limit.
+    pub longest_stall: Duration,
     /// The `gptoss` binary, which each rank is a process of.
     pub program: PathBuf,
 }
@@ -73,6 +75,7 @@ impl Default for ParallelOptions {
             workers: Vec::new(),
             secret_file: PathBuf::new(),
             timeout: Duration::from_secs(20),
+            longest_stall: Duration::from_secs(600),
             // Unlike the binary's own path, this still leads to the running version after an upgrade.
             program: "/proc/self/exe".into(),
         }

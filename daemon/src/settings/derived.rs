@@ -128,6 +128,7 @@ impl Settings {
                     self.secret_path()?
                 },
                 timeout: self.parallel.timeout.as_seconds(),
+                longest_stall: self.service.longest_step.0,
                 ..ParallelOptions::default()
             },
             ..Options::new(self.cache_folder()?)

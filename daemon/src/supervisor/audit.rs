@@ -6,21 +6,21 @@ use std::sync::{Arc, OnceLock};
 use std::{io, thread};
 
 use anyhow::{bail, ensure};
-use gptoss_engine::packed::{Auditable, yield_to_all_other_work};
+use gptoss_engine::packed::{Auditable, Damage, yield_to_all_other_work};
 
 use super::machine::TICK;
 
 /// What the checks of one loaded model have found.
 pub struct Audit {
     copy: Arc<dyn Auditable>,
-    damage: OnceLock<String>,
+    damage: OnceLock<Damage>,
     has_passed: AtomicBool,
     is_over: AtomicBool,
 }
 
 impl Audit {
-    pub fn damage(&self) -> Option<&str> {
-        self.damage.get().map(String::as_str)
+    pub fn damage(&self) -> Option<&Damage> {
+        self.damage.get()
     }
 
     /// Whether a whole check has found no damage.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use gptoss_engine::Engine;
+use gptoss_engine::options::Options;
 use gptoss_engine::progress::{LoadStage, disk_bytes_read};
 
 use super::machine::TICK;
@@ -27,19 +28,27 @@ pub struct LoadWatch {
     stage: Option<LoadStage>,
     disk_bytes_read: Option<u64>,
     silence: Duration,
-    /// Tuning the GPU's kernels gives no sign for up to this long.
-    tuning_allowance: Duration,
+    /// Silence for up to this long is to be expected.
+    allowance: Duration,
     /// `service.longest_step`. Zero is no limit.
     limit: Duration,
 }
 
 impl LoadWatch {
     pub fn new(settings: &Settings) -> Self {
+        // Tuning the GPU's kernels gives no sign.
+        let mut allowance = Duration::from_secs(settings.kernels.tune_seconds as u64);
+        if let Ok(Options { parallel, .. }) = settings.engine_options(None)
+            && parallel.is_split()
+        {
+            // The group gives up a rank that hangs, which the daemon outlives. Ending it may take a timeout and a bit.
+            allowance += 2 * parallel.timeout;
+        }
         Self {
             stage: None,
             disk_bytes_read: disk_bytes_read(),
             silence: Duration::ZERO,
-            tuning_allowance: Duration::from_secs(settings.kernels.tune_seconds as u64),
+            allowance,
             limit: settings.service.longest_step.0,
         }
     }
@@ -80,7 +89,7 @@ impl LoadWatch {
     }
 
     fn unexplained_silence(&self) -> Duration {
-        self.silence.saturating_sub(self.tuning_allowance)
+        self.silence.saturating_sub(self.allowance)
     }
 }
 

@@ -14,19 +14,19 @@ use gptoss_kernels::{Decision, Subject};
 use crate::models::Installed;
 
 /// What a plan decides from the options that [`InMemory::would_be_loaded_by`] leaves to it.
-const PLANNED_SUBJECTS: [Subject; 7] = [
+const PLANNED_SUBJECTS: [Subject; 6] = [
     Subject::DeviceKind,
     Subject::CpuKernels,
     Subject::Threads,
     Subject::Dense,
     Subject::Context,
-    Subject::KvCacheTokens,
     Subject::SpeculationMethod,
 ];
 
-/// Whether `next` differs from `loaded` in nothing but the policy and the time for tuning.
+/// Whether `next` differs from `loaded` in nothing but the policy and the limits on a load's time.
 pub fn differs_only_in_policy(loaded: &Options, next: &Options) -> bool {
     let mut next = Options { policy: loaded.policy, ..next.clone() };
+    next.parallel.longest_stall = loaded.parallel.longest_stall;
     // Tuning happens once, so its limit matters again only if it was skipped.
     if !loaded.gpu.tuning_limit.is_zero() {
         next.gpu.tuning_limit = loaded.gpu.tuning_limit;
@@ -40,6 +40,7 @@ pub struct InMemory {
     options: Options,
     is_on_cpu: bool,
     footprint: Footprint,
+    pages: usize,
     holdings: Vec<Holding>,
     decisions: Vec<Decision>,
 }
@@ -51,6 +52,7 @@ impl InMemory {
             options: options.clone(),
             is_on_cpu: matches!(engine.setup(), Some(Setup::Cpu { .. })),
             footprint: engine.footprint(),
+            pages: engine.stats().pages,
             holdings: engine.holdings().to_vec(),
             decisions: engine.decisions(),
         }
@@ -89,7 +91,8 @@ impl InMemory {
         let plan = Fit::replacing(&Checkpoint::open(&model.folder)?, &next, &self.holdings)?;
         let is_decided_alike =
             |subject| value_of(plan.decisions(), subject) == value_of(&self.decisions, subject);
-        Ok(plan.footprint() == self.footprint && PLANNED_SUBJECTS.into_iter().all(is_decided_alike))
+        let has_same_memory = plan.footprint() == self.footprint && plan.pages() == self.pages;
+        Ok(has_same_memory && PLANNED_SUBJECTS.into_iter().all(is_decided_alike))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
+use gptoss_engine::packed::Damage;
 use gptoss_engine::progress::Progress;
 use tokio::time::Instant;
 
@@ -213,19 +214,22 @@ impl Machine {
     }
 
     /// What is wrong with the loaded model's kernel-ready copy, if a check has found anything.
-    pub(super) fn damage(&self) -> Option<&str> {
+    pub(super) fn damage(&self) -> Option<&Damage> {
         self.residence.as_ref()?.auditor.0.damage()
     }
 
     /// Frees a model whose damaged file has been removed, so that its next load packs that file again.
     pub(super) fn free_to_repair(&mut self) -> anyhow::Result<State> {
-        let damage = self.damage().unwrap_or_default();
-        let was_sound = self.residence.as_ref().is_some_and(|residence| residence.auditor.0.has_passed());
+        if self.residence.as_ref().is_some_and(|residence| residence.auditor.0.has_passed()) {
+            self.repaired_files.clear();
+        }
+        let damage = self.damage().expect("only damage leads to this transition");
         ensure!(
-            was_sound || !self.is_repairing,
+            !self.repaired_files.contains(&damage.path),
             "{damage}, although it was just packed again; check the disk and the memory"
         );
         tracing::error!("{damage}; it is packed again, and the answers since the load may have been wrong");
+        self.repaired_files.push(damage.path.clone());
         Ok(self.free(FreeCause::Damage))
     }
 
@@ -255,7 +259,9 @@ impl Machine {
             || self.damage().is_some()
             || self.group_fault().is_some();
         let save_time = if is_urgent { Duration::ZERO } else { self.settings.cache.save_time.0 };
-        self.is_repairing = matches!(cause, FreeCause::Damage);
+        if !matches!(cause, FreeCause::Damage) {
+            self.repaired_files.clear();
+        }
         let state = State::Freeing(cause);
         // The slot must stop handing out the model before its engine shuts down.
         self.publish(&state);

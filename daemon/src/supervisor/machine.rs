@@ -1,6 +1,7 @@
 //! The supervisor's task: the data that it owns, and the loop that feeds events to the state machine.
 
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,8 +44,8 @@ pub struct Machine {
     pub yielded_bytes: Option<u64>,
     /// Whether the first load has ended in a settled state.
     pub has_started: bool,
-    /// The last model was freed because its kernel-ready copy was damaged.
-    pub is_repairing: bool,
+    /// The kernel-ready files that were packed again for their damage, and have not passed a check since.
+    pub repaired_files: Vec<PathBuf>,
     /// The loads that a rank has failed since one last served, or since a reload.
     pub failed_loads: u32,
     pub last_activity: Activity,
@@ -93,7 +94,7 @@ impl Machine {
             idle_locks: None,
             yielded_bytes: None,
             has_started: false,
-            is_repairing: false,
+            repaired_files: Vec::new(),
             failed_loads: 0,
             last_activity: Activity { time: Instant::now(), total_requests: 0 },
             commands: CommandQueue::default(),

@@ -1,10 +1,14 @@
-//! Transitions that depend on the machine's memory or on the clock, which a test of the whole daemon cannot move at will.
+//! Transitions that depend on the machine's memory, the clock or the order of findings, which a test of the whole daemon
+//! cannot move at will.
 
 use std::fs::{self, File};
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use gptoss_engine::{Model, packed};
+use gptoss_engine::Model;
+use gptoss_engine::packed::{self, Auditable, Damage};
 use gptoss_kernels::DeviceError;
 use gptoss_tests::stand_in::Tiny;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
@@ -23,6 +27,7 @@ fn settings_for(home: &Path, checkpoint: &Path) -> Settings {
         ("HOME", home.to_str().unwrap()),
         ("GPTOSS_MODEL_NAME", checkpoint.to_str().unwrap()),
         ("GPTOSS_MODEL_CONTEXT", "512"),
+        ("GPTOSS_MODEL_DENSE", "int8"),
         ("GPTOSS_DEVICE_KIND", "cpu"),
     ]);
     Settings::load(None, &environment, &[]).unwrap()
@@ -63,6 +68,51 @@ async fn each_further_load_that_loses_a_rank_doubles_the_wait_up_to_a_limit() {
         let failed_at = retry.not_before - Duration::from_secs(seconds);
         assert!((before..=Instant::now()).contains(&failed_at), "the wait is not {seconds} s");
     }
+}
+
+/// A kernel-ready copy whose check finds the file of this name damaged.
+struct DamagedIn(&'static str);
+
+impl Auditable for DamagedIn {
+    fn check_seals(&self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    fn find_damage(&self, _: &dyn Fn() -> bool) -> Result<Option<Damage>, String> {
+        Ok(Some(Damage { path: self.0.into(), finding: format!("{} is damaged", self.0) }))
+    }
+
+    fn raise_doubt(&self) {}
+
+    fn take_doubt(&self) -> bool {
+        false
+    }
+}
+
+/// A group's check ends at its first finding, so a second damaged share shows only after the next load.
+#[tokio::test]
+async fn damage_in_a_further_file_is_repaired_and_only_damage_in_a_repaired_one_ends_the_daemon() {
+    static LOADS: AtomicUsize = AtomicUsize::new(0);
+    let load_damaged: LoadModel = |checkpoint, options| {
+        let file = ["first", "second", "first"][LOADS.fetch_add(1, Ordering::Relaxed)];
+        Ok(Model { copy: Arc::new(DamagedIn(file)), ..Model::load(checkpoint, options)? })
+    };
+    let home = tempfile::tempdir().unwrap();
+    let checkpoint = Tiny::Basic.temporary();
+    let mut settings = settings_for(home.path(), checkpoint.path());
+    settings.model.known_answers = false;
+    let (mut machine, mut inbox) = machine_with(settings, load_damaged);
+    let mut state = machine.first_state();
+    let error = loop {
+        state = settle(&mut machine, &mut inbox, state).await;
+        machine.residence.as_ref().unwrap().auditor.0.check().unwrap_err();
+        match machine.transition(state, Event::Tick { shortage: None }) {
+            Ok(next) => state = next,
+            Err(error) => break error.to_string(),
+        }
+    };
+    assert!(error.starts_with("first is damaged, although it was just packed again"), "{error}");
+    assert_eq!(LOADS.load(Ordering::Relaxed), 3);
 }
 
 #[tokio::test]

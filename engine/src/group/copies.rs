@@ -13,7 +13,7 @@ use super::GroupHealth;
 use super::link::{Frame, Link};
 use super::messages::{Finding, Order};
 use super::ranks::POLL;
-use crate::packed::{self, Auditable};
+use crate::packed::{self, Auditable, Damage};
 
 pub struct Copies {
     pub(super) links: Mutex<Vec<Link>>,
@@ -31,7 +31,7 @@ impl Auditable for Copies {
         Ok(())
     }
 
-    fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<String>, String> {
+    fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<Damage>, String> {
         let findings = self.findings.lock();
         // A check that ended early has left some.
         findings.try_iter().for_each(drop);
@@ -44,7 +44,7 @@ impl Auditable for Copies {
         while sound_ranks < links.len() && should_go_on() {
             match (findings.recv_timeout(POLL), self.health.fault()) {
                 (Ok(Ok(None)), _) => sound_ranks += 1,
-                // The group is ended after any other finding, so those of the other ranks no longer matter.
+                // Damaged weights must not serve while slower ranks finish. The audit of the next load covers those.
                 (Ok(finding), _) => {
                     self.folder.as_deref().into_iter().for_each(packed::forget_verdicts);
                     return finding;

@@ -11,7 +11,7 @@ use serde_bytes::ByteBuf;
 
 use crate::checkpoint::CheckpointError;
 use crate::options::Options;
-use crate::packed::PackError;
+use crate::packed::{Damage, PackError};
 use crate::plan::{Holding, PlanError, PlanSummary};
 use crate::source::{LoadError, Opened, Purpose};
 
@@ -39,7 +39,7 @@ pub enum Order {
 }
 
 /// The damage in a rank's files, or why they could not be checked.
-pub type Finding = Result<Option<String>, String>;
+pub type Finding = Result<Option<Damage>, String>;
 
 /// The rank's part in one load.
 #[derive(Serialize, Deserialize)]
@@ -186,7 +186,7 @@ impl Fault {
             Self::DoesNotFit { sums, cure } => {
                 PlanError::DoesNotFit { sums: format!("{rank_name}:\n{sums}"), cure }.into()
             }
-            Self::Setting(problem) => PlanError::Setting(problem).into(),
+            Self::Setting(problem) => PlanError::Setting(format!("{rank_name}: {problem}")).into(),
             fault if is_remote => DeviceError::RankLost(format!("{rank_name}: {fault}")).into(),
             Self::Checkpoint(error) => PackError::Checkpoint(error).into(),
             Self::Other(problem) => DeviceError::Failed(format!("{rank_name}: {problem}")).into(),

@@ -20,7 +20,7 @@ use super::link::{self, Frame, Link};
 use super::messages::{Answer, Finding, Order, Report};
 use super::{Post, Secret};
 use crate::options::Options;
-use crate::packed::{self, PackError};
+use crate::packed::{self, Damage, PackError};
 use crate::plan::PlanError;
 use crate::progress::{LoadStage, Progress};
 use crate::source::LoadError;
@@ -63,6 +63,10 @@ pub struct Ranks {
     pub health: GroupHealth,
     pub copies: Arc<Copies>,
     pub timeout: Duration,
+    longest_stall: Duration,
+    tuning_limit: Duration,
+    /// When any rank last reported a stage of its load. One that waits for another's packing reports none itself.
+    last_stage: Arc<Mutex<Instant>>,
     progress: Progress,
 }
 
@@ -92,6 +96,9 @@ impl Ranks {
             health,
             copies: Arc::new(copies),
             timeout: options.parallel.timeout,
+            longest_stall: options.parallel.longest_stall,
+            tuning_limit: options.gpu.tuning_limit,
+            last_stage: Arc::new(Mutex::new(Instant::now())),
             progress: options.progress.clone(),
         };
         let unstarted =
@@ -126,15 +133,20 @@ impl Ranks {
         let timeout = self.timeout;
         let health = self.health.clone();
         let progress = self.progress.clone();
+        let last_stage = self.last_stage.clone();
         let rank_name = name.clone();
         let deliver = move |report: io::Result<Report>| {
             let outcome = match report {
                 Ok(Report::Log { is_warning: true, text }) => return tracing::warn!("rank {rank}: {text}"),
                 Ok(Report::Log { is_warning: false, text }) => return tracing::info!("rank {rank}: {text}"),
-                Ok(Report::Stage(stage)) => return progress.pass_on(LoadStage::OfRank { rank, stage }),
+                Ok(Report::Stage(stage)) => {
+                    *last_stage.lock() = Instant::now();
+                    return progress.pass_on(LoadStage::OfRank { rank, stage });
+                }
                 Ok(Report::Audited(finding)) => {
                     let named = |text| format!("{rank_name}: {text}");
-                    return drop(findings.send(finding.map(|damage| damage.map(named)).map_err(named)));
+                    let of_rank = |damage: Damage| Damage { finding: named(damage.finding), ..damage };
+                    return drop(findings.send(finding.map(|damage| damage.map(of_rank)).map_err(named)));
                 }
                 Ok(Report::Answer(answer)) => Ok((rank, answer)),
                 Ok(Report::Failed(fault)) => Err(fault.into_error(&rank_name, is_remote)),
@@ -166,7 +178,8 @@ impl Ranks {
         Ok(())
     }
 
-    /// Waits for one answer from each of the first `count` ranks, for at most `limit` if there is one.
+    /// Waits for one answer from each of the first `count` ranks, for at most `limit`. Without one, it waits for as
+    /// long as their load moves.
     pub fn answers(&self, count: usize, limit: Option<Duration>) -> Result<Vec<Answer>, LoadError> {
         let start = Instant::now();
         let mut answers: Vec<Option<Answer>> = (0..count).map(|_| None).collect();
@@ -181,18 +194,35 @@ impl Ranks {
                     return Err(PackError::Cancelled.into());
                 }
                 Err(RecvTimeoutError::Timeout) => {
-                    let Some(limit) = limit.filter(|&limit| start.elapsed() >= limit) else { continue };
+                    let Some(problem) = self.overdue(start, limit) else { continue };
                     let silent = self.ranks.iter().zip(&answers).filter(|(_, answer)| answer.is_none());
                     let names: Vec<&str> = silent.map(|(rank, _)| rank.name.as_str()).collect();
-                    return Err(lost(format!(
-                        "there has been no answer in {limit:?} from {}, so a GPU or the link between the ranks is taken to \
-                         hang; if it is only slow, raise parallel.timeout",
-                        names.join(" or ")
-                    )));
+                    return Err(lost(format!("{} {problem}", names.join(" or "))));
                 }
             }
         }
         Ok(answers.into_iter().flatten().collect())
+    }
+
+    /// Why a wait that began at `start` has to end now, in words that follow the silent ranks' names.
+    fn overdue(&self, start: Instant, limit: Option<Duration>) -> Option<String> {
+        if let Some(limit) = limit {
+            return (start.elapsed() >= limit).then(|| {
+                format!(
+                    "has given no answer in {limit:?}, so a GPU or the link between the ranks is taken to hang; if it \
+                     is only slow, raise parallel.timeout"
+                )
+            });
+        }
+        let limit = self.longest_stall;
+        // Tuning reports no stage while it lasts.
+        let stall = start.max(*self.last_stage.lock()).elapsed().saturating_sub(self.tuning_limit);
+        (!limit.is_zero() && stall >= limit).then(|| {
+            format!(
+                "has shown no progress in {limit:?}, so its disk or its GPU is taken to hang; if it is only slow, raise \
+                 service.longest_step"
+            )
+        })
     }
 
     /// Sends every rank `order`, and waits for their answers.

@@ -4,7 +4,7 @@ use std::io;
 
 use gptoss_kernels::DeviceError;
 
-use super::{Seal, verify};
+use super::{Damage, Seal, verify};
 
 /// A kernel-ready copy: files that this process has open, or those of all ranks of a split model.
 pub trait Auditable: Send + Sync {
@@ -12,7 +12,7 @@ pub trait Auditable: Send + Sync {
     fn check_seals(&self) -> Result<(), DeviceError>;
 
     /// Reads the copy for as long as `should_go_on` says so, and gives its damage. An error says why there is no verdict.
-    fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<String>, String>;
+    fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<Damage>, String>;
 
     /// Notes that the model has computed something that sound weights would not give.
     fn raise_doubt(&self);
@@ -26,11 +26,11 @@ impl Auditable for Vec<Seal> {
         self.iter().try_for_each(Seal::check)
     }
 
-    fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<String>, String> {
+    fn find_damage(&self, should_go_on: &dyn Fn() -> bool) -> Result<Option<Damage>, String> {
         let outcome = verify(self, should_go_on);
         // A file that another program has written to fails the next step, and is not repaired under it.
         self.check_seals().map_err(|error| error.to_string())?;
-        Ok(outcome.err().map(|damage| damage.to_string()))
+        Ok(outcome.err())
     }
 
     fn raise_doubt(&self) {

@@ -1,6 +1,7 @@
 //! Notices when a file of weights that is in use is no longer what was packed: by its date at every step, and by
 //! its digests when they are checked.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
 use std::num::NonZero;
@@ -12,6 +13,7 @@ use std::time::SystemTime;
 
 use gptoss_kernels::DeviceError;
 use rustix::fs::{Advice, fadvise};
+use serde::{Deserialize, Serialize};
 
 use super::convert::WINDOW_BYTES;
 use crate::checkpoint::stamp;
@@ -43,12 +45,22 @@ fn state(file: &File) -> io::Result<FileState> {
 }
 
 /// A kernel-ready file does not hold what was packed.
-#[derive(Debug, thiserror::Error)]
-#[error("{} is damaged in the {} MiB from byte {offset}: {cause}", path.display(), WINDOW_BYTES >> 20)]
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{finding}")]
 pub struct Damage {
-    path: PathBuf,
-    offset: usize,
-    cause: String,
+    /// No two ranks of a split model have the same, since its name holds the rank.
+    pub path: PathBuf,
+    /// The damage in words.
+    pub finding: String,
+}
+
+impl Damage {
+    fn in_window(path: &Path, offset: usize, cause: impl Display) -> Self {
+        let mebibytes = WINDOW_BYTES >> 20;
+        let finding =
+            format!("{} is damaged in the {mebibytes} MiB from byte {offset}: {cause}", path.display());
+        Self { path: path.to_owned(), finding }
+    }
 }
 
 impl Seal {
@@ -97,19 +109,19 @@ impl Seal {
         let Sealed { file, path, bytes, digests, .. } = &*self.0;
         let mut buffer = vec![0; 1 << 20];
         for (offset, &digest) in (0..).step_by(WINDOW_BYTES).zip(digests).take_while(|_| should_go_on()) {
-            let damage = |cause: String| Damage { path: path.clone(), offset, cause };
             let end = (offset + WINDOW_BYTES).min(*bytes);
             let mut hasher = crc32fast::Hasher::new();
             for start in (offset..end).step_by(buffer.len()) {
                 let length = buffer.len().min(end - start);
                 let piece = &mut buffer[..length];
-                file.read_exact_at(piece, start as u64).map_err(|error| damage(error.to_string()))?;
+                file.read_exact_at(piece, start as u64)
+                    .map_err(|error| Damage::in_window(path, offset, error))?;
                 hasher.update(piece);
             }
             // Weights that were copied to a GPU must not come back into memory. Pages that are mapped stay.
             let _ = fadvise(file, offset as u64, NonZero::new((end - offset) as u64), Advice::DontNeed);
             if hasher.finalize() != digest {
-                return Err(damage("they differ from their digest".into()));
+                return Err(Damage::in_window(path, offset, "they differ from their digest"));
             }
         }
         Ok(())

@@ -228,7 +228,12 @@ pub fn a_group_that_cannot_work_is_refused_with_the_cure(rig: &Rig) {
         78,
         &["turn kernels.deterministic off"],
     );
-    refuses(Tiny::Basic, "parallel.gpus=2 GPUSIM_NCCL_CORRUPT=1", 78, &["all-reduce gave wrong values"]);
+    refuses(
+        Tiny::Basic,
+        "parallel.gpus=2 GPUSIM_NCCL_CORRUPT=1",
+        78,
+        &["on this machine: NCCL's all-reduce gave wrong values"],
+    );
 
     // The KV cache of these tokens takes 5.3 GiB.
     let tight = "GPUSIM_MEMORY=5GiB cache.tokens=10000000";
@@ -237,10 +242,17 @@ pub fn a_group_that_cannot_work_is_refused_with_the_cure(rig: &Rig) {
         .ends(0, &["rank 1 on this machine, GPU 1", "It fits"]);
 }
 
-/// The second rank has more KV heads, and so room for fewer pages.
+/// The second rank has more KV heads, so a reload lowers the limit to where only its pages no longer fit.
 pub fn all_ranks_take_the_cache_that_fits_the_tightest(rig: &Rig) {
-    let settings = format!("parallel.gpus=2 {PATIENT} model.context=131072 memory.limit=2200MiB");
-    let daemon = rig.start("serve", Tiny::Uneven, &settings).ready();
+    let file = rig.path("limited.toml");
+    fs::write(&file, "").unwrap();
+    let settings = format!("parallel.gpus=2 {PATIENT} model.context=131072");
+    let mut daemon =
+        rig.start(&format!("serve --config {}", file.display()), Tiny::Uneven, &settings).ready();
+    fs::write(&file, "memory.limit = '2050MiB'").unwrap();
+    signal("HUP", daemon.id());
+    daemon.says("reloaded the settings");
+    assert!(daemon.line("rank 1: cache.tokens = ").contains("all that fits"));
     let tokens =
         |rank| daemon.line(&format!("rank {rank}: cache.tokens = ")).split_once(" = ").unwrap().1.to_owned();
     assert_eq!(tokens(0), tokens(1).replace("all that fits", "all that fits on every rank"));
@@ -259,6 +271,14 @@ pub fn a_rank_that_dies_stops_hangs_or_faults_fails_the_request_and_is_replaced(
         |_| (),
     );
     assert_fails_and_forms_again(&mut daemon, "10s", |daemon| signal("STOP", daemon.ranks()[0]), |_| ());
+
+    // A client that retries at once is held until the group has formed.
+    let mut events =
+        daemon.api.stream(&json!({"prompt": [1], "max_tokens": 1000, "ignore_eos": true, "stream": true}));
+    signal("KILL", daemon.ranks()[1]);
+    assert!(events.any(|event| event["error"].is_object()));
+    daemon.api.complete(&json!({"prompt": [1], "max_tokens": 1}));
+    daemon.says("ready: serving");
 
     // Without a request, too.
     signal("KILL", daemon.ranks()[0]);

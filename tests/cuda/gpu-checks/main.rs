@@ -68,6 +68,7 @@ const OF_GROUPS: &[Check] = checks![
     workers::two_machines_follow_transformers,
     workers::a_killed_worker_and_a_cut_link_fail_the_request_and_the_group_forms_again,
     workers::damage_in_a_workers_files_is_packed_again_and_voids_the_leaders_verdicts,
+    workers::a_rank_that_hangs_before_it_serves_is_named_and_ended,
     workers::a_worker_refuses_another_secret_or_checkpoint_by_name,
     workers::a_worker_with_two_gpus_takes_the_leaders_precision_and_sockets_bring_a_warning,
 ];

@@ -4,11 +4,12 @@
 
 use std::fs;
 use std::net::TcpStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use gptoss_engine::group::Secret;
 use gptoss_engine::options::ParallelOptions;
+use gptoss_engine::packed;
 use gptoss_tests::stand_in::Tiny;
 use serde_json::json;
 
@@ -51,6 +52,11 @@ fn leader(rig: &Rig, tiny: Tiny, settings: &str) -> Daemon {
 fn set_cable(state: &str) {
     let status = Command::new("env").args(IN_NAMESPACE).args(["ip", "link", "set", "cable", state]).status();
     assert!(status.unwrap().success());
+}
+
+/// A named pipe in the place of a file stands for a disk that hangs.
+fn make_pipe(path: &Path) {
+    assert!(Command::new("mkfifo").arg(path).status().unwrap().success());
 }
 
 /// Gives the daemon that has passed.
@@ -130,6 +136,17 @@ pub fn a_killed_worker_and_a_cut_link_fail_the_request_and_the_group_forms_again
         };
         assert_fails_and_forms_again(&mut daemon, "10s", freeze, plug_in);
     }
+
+    // The leader hears of a crash before the worker releases the page cache, which this pipe holds up for good.
+    let pipe = workers_files(rig)
+        .find(|path| path.to_string_lossy().contains("/basic-"))
+        .unwrap()
+        .with_file_name("pipe");
+    make_pipe(&pipe);
+    signal("KILL", second.ranks()[0]);
+    daemon.says("the ranks are started again");
+    fs::remove_file(pipe).unwrap();
+    assert!(daemon.line(&format!("rank 1 on {WORKER} has ")).contains("has ended;"));
 }
 
 pub fn damage_in_a_workers_files_is_packed_again_and_voids_the_leaders_verdicts(rig: &Rig) {
@@ -159,6 +176,22 @@ pub fn damage_in_a_workers_files_is_packed_again_and_voids_the_leaders_verdicts(
 fn workers_files(rig: &Rig) -> impl Iterator<Item = PathBuf> {
     let entries = |folder| fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     entries(rig.path("workers-cache/packed")).flat_map(entries)
+}
+
+/// The rank's heartbeat goes on meanwhile.
+pub fn a_rank_that_hangs_before_it_serves_is_named_and_ended(rig: &Rig) {
+    let folder = rig.path("hanging-cache");
+    let packed = packed::folder(&folder, &rig.path(Tiny::Basic.name()).canonicalize().unwrap());
+    fs::create_dir_all(&packed).unwrap();
+    make_pipe(&packed.join("digest.json"));
+    let mut worker = worker(rig, &format!("cache.folder={}", folder.display()));
+    let settings =
+        format!("parallel.workers={WORKER} {} {IMPATIENT} service.longest_step=3s", secret(rig, "1"));
+    for command in ["plan", "serve"] {
+        rig.start(command, Tiny::Basic, &settings)
+            .ends(1, &[&format!("rank 1 on {WORKER} has shown no progress in 3s")]);
+        assert!(worker.says("has ended").ranks().is_empty());
+    }
 }
 
 pub fn a_worker_refuses_another_secret_or_checkpoint_by_name(rig: &Rig) {
