@@ -52,14 +52,14 @@ fn accuracy_prints_a_row_for_each_dtype_and_leaves_the_verdict_to_a_load() {
 }
 
 #[test]
-fn beside_a_daemon_doctor_names_no_folder_of_a_model_that_is_not_served() {
+fn beside_a_daemon_doctor_names_the_folder_of_its_models_though_it_serves_none_of_them() {
     let appliance = Appliance::new(User::new(), &["acme/a"]);
     let user = &appliance.user;
     let _daemon = appliance.start();
     write_checkpoint(&user.path("tune"));
     user.run("use ./tune").succeeds(&[]);
     let finding = format!("disk           {} has", user.path(".local/share/gptoss/models").display());
-    user.run("doctor").fails(&[&finding, ONLY_THE_ANSWERS]);
+    user.run("doctor --set model.folder=elsewhere").fails(&[&finding, ONLY_THE_ANSWERS]);
 }
 
 #[test]

@@ -61,11 +61,11 @@ fn check_memory(checks: &mut Checks, Memory { scope, available, floor }: Memory)
     }
 }
 
-/// That of the loaded model if it is an installed one, and otherwise the one that models are installed in.
+/// A folder on the disk that holds the daemon's models. The daemon's list comes first, since its settings may differ.
 fn models_folder(daemon: &Daemon, settings: Option<&Settings>) -> Option<PathBuf> {
     let models = daemon.models().unwrap_or_default();
-    match models.into_iter().find(|model| model.is_loaded) {
-        Some(model) => Some(model.folder),
+    match models.iter().find(|model| model.is_loaded).or(models.first()) {
+        Some(model) => Some(model.folder.parent()?.to_owned()),
         None => settings?.models_folder().ok(),
     }
 }
