@@ -91,7 +91,10 @@ impl InMemory {
         let plan = Fit::replacing(&Checkpoint::open(&model.folder)?, &next, &self.holdings)?;
         let is_decided_alike =
             |subject| value_of(plan.decisions(), subject) == value_of(&self.decisions, subject);
-        let has_same_memory = plan.footprint() == self.footprint && plan.pages() == self.pages;
+        // The rest of the footprint follows from the pages, of which the first rank may plan more than the group gets.
+        let without_pages = |footprint: Footprint| (footprint.weights, footprint.requests);
+        let has_same_memory =
+            without_pages(plan.footprint()) == without_pages(self.footprint) && plan.pages() == self.pages;
         Ok(has_same_memory && PLANNED_SUBJECTS.into_iter().all(is_decided_alike))
     }
 }

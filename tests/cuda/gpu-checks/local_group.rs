@@ -256,6 +256,12 @@ pub fn all_ranks_take_the_cache_that_fits_the_tightest(rig: &Rig) {
     let tokens =
         |rank| daemon.line(&format!("rank {rank}: cache.tokens = ")).split_once(" = ").unwrap().1.to_owned();
     assert_eq!(tokens(0), tokens(1).replace("all that fits", "all that fits on every rank"));
+
+    // A setting that only spells out what `auto` chose needs no load.
+    let ranks = daemon.ranks();
+    fs::write(&file, "memory.limit = '2050MiB'\ndevice.kind = 'cuda'").unwrap();
+    signal("HUP", daemon.id());
+    assert_eq!(daemon.says("reloaded the settings").ranks(), ranks);
     daemon.api.complete(&json!({"prompt": [1], "max_tokens": 1}));
 }
 
