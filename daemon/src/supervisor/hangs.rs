@@ -32,24 +32,30 @@ pub struct LoadWatch {
     allowance: Duration,
     /// `service.longest_step`. Zero is no limit.
     limit: Duration,
+    limit_for_systemd: Duration,
 }
 
 impl LoadWatch {
     pub fn new(settings: &Settings) -> Self {
+        let limit = settings.service.longest_step.0;
+        let mut limit_for_systemd = MAX_SILENCE_FOR_SYSTEMD;
         // Tuning the GPU's kernels gives no sign.
         let mut allowance = Duration::from_secs(settings.kernels.tune_seconds as u64);
         if let Ok(Options { parallel, .. }) = settings.engine_options(None)
             && parallel.is_split()
         {
-            // The group gives up a rank that hangs, which the daemon outlives. Ending it may take a timeout and a bit.
-            allowance += 2 * parallel.timeout;
+            // The group gives up a rank that hangs, which the daemon outlives, so neither limit may come first. Ending
+            // the ranks takes up to two timeouts.
+            allowance += 3 * parallel.timeout;
+            limit_for_systemd = limit_for_systemd.max(limit);
         }
         Self {
             stage: None,
             disk_bytes_read: disk_bytes_read(),
             silence: Duration::ZERO,
             allowance,
-            limit: settings.service.longest_step.0,
+            limit,
+            limit_for_systemd,
         }
     }
 
@@ -74,7 +80,7 @@ impl LoadWatch {
     }
 
     pub fn health(&self) -> LoadHealth {
-        if self.unexplained_silence() < MAX_SILENCE_FOR_SYSTEMD {
+        if self.unexplained_silence() < self.limit_for_systemd {
             LoadHealth::Alive
         } else {
             LoadHealth::Silent
@@ -114,5 +120,23 @@ impl StepWatch {
              is only slow, raise service.longest_step or lower scheduler.chunk"
         );
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Environment;
+
+    #[test]
+    fn systemd_waits_for_a_silent_load_only_if_a_group_is_going_to_end_it() {
+        let is_alive_when_a_group_has_ended_its_ranks = |gpus| {
+            let environment = Environment::from_iter([("HOME", "/home/ann"), ("GPTOSS_PARALLEL_GPUS", gpus)]);
+            let settings = Settings::load(None, &environment, &[]).unwrap();
+            let Options { parallel, gpu, .. } = settings.engine_options(None).unwrap();
+            let silence = parallel.longest_stall + gpu.tuning_limit + 2 * parallel.timeout;
+            LoadWatch { silence, ..LoadWatch::new(&settings) }.health() == LoadHealth::Alive
+        };
+        assert_eq!(["1", "2"].map(is_alive_when_a_group_has_ended_its_ranks), [false, true]);
     }
 }

@@ -53,7 +53,9 @@ impl Machine {
             }
             Ok(model)
         };
-        self.spawn_work(work, Event::Found);
+        self.last_search += 1;
+        let search = self.last_search;
+        self.spawn_work(work, move |outcome| Event::Found(search, outcome));
         State::Finding(cause)
     }
 
@@ -98,7 +100,7 @@ impl Machine {
         self.failed_loads = 0;
         self.last_activity.time = Instant::now();
         match load.cause {
-            LoadCause::Automatic => State::Ready,
+            LoadCause::Automatic | LoadCause::Retry { .. } => State::Ready,
             LoadCause::Command { .. } | LoadCause::Switch => self.finish_command(Ok(()), State::Ready),
             LoadCause::Recovery { switch_error } => self.finish_failed_switch(switch_error, State::Ready),
         }
@@ -121,7 +123,7 @@ impl Machine {
     pub(super) fn fail_load(&mut self, cause: LoadCause, error: anyhow::Error) -> anyhow::Result<State> {
         self.idle_locks = None;
         Ok(match cause {
-            LoadCause::Automatic => self.wait_out(error)?,
+            LoadCause::Automatic | LoadCause::Retry { .. } => self.wait_out(error)?,
             LoadCause::Command { instead_of } => {
                 tracing::error!("{error:#}");
                 self.finish_command(Err(error), State::Empty(instead_of))
@@ -186,9 +188,15 @@ impl Machine {
         Ok(state)
     }
 
-    pub(super) fn may_retry(&self, retry: &Retry) -> bool {
+    pub(super) fn may_retry(&self, vacancy: &Vacancy) -> bool {
+        let (Vacancy::NoModel(retry) | Vacancy::WaitingForMemory(retry) | Vacancy::WaitingForRank(retry)) =
+            vacancy
+        else {
+            return false;
+        };
         let has_room = |bytes| Memory::now(&self.settings).iter().all(|memory| memory.has_room_for(bytes));
-        retry.not_before <= Instant::now() && self.yielded_bytes.is_none_or(has_room)
+        let is_due = retry.not_before <= Instant::now() && !self.commands.is_busy();
+        is_due && self.yielded_bytes.is_none_or(has_room)
     }
 
     pub(super) fn drain_to_switch(&mut self, next: Target) -> State {

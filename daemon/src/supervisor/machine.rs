@@ -48,6 +48,8 @@ pub struct Machine {
     pub repaired_files: Vec<PathBuf>,
     /// The loads that a rank has failed since one last served, or since a reload.
     pub failed_loads: u32,
+    /// The number of the latest search for a model. An earlier one has been abandoned, and may still end.
+    pub last_search: u64,
     pub last_activity: Activity,
     pub commands: CommandQueue,
     pub warnings: Warnings,
@@ -96,6 +98,7 @@ impl Machine {
             has_started: false,
             repaired_files: Vec::new(),
             failed_loads: 0,
+            last_search: 0,
             last_activity: Activity { time: Instant::now(), total_requests: 0 },
             commands: CommandQueue::default(),
             events,
@@ -221,7 +224,7 @@ impl Machine {
     pub fn spawn_work<Done: Send + 'static>(
         &self,
         work: impl FnOnce() -> anyhow::Result<Done> + Send + 'static,
-        to_event: fn(anyhow::Result<Done>) -> Event,
+        to_event: impl FnOnce(anyhow::Result<Done>) -> Event + Send + 'static,
     ) {
         let events = self.events.clone();
         tokio::spawn(async move {

@@ -1,7 +1,7 @@
 //! The states and the events of the model's lifecycle, and how each state looks from outside.
 //!
 //! The lifecycle has two *settled* states, [`State::Ready`] and [`State::Empty`]. Every other state waits for an
-//! event that moves it on. Commands start only in a settled state, and one at a time.
+//! event that moves it on. Commands start only in a settled state or in place of a retry, and one at a time.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -86,9 +86,11 @@ pub struct Load {
 
 /// Why a model is being loaded. This decides what a failure leads to.
 pub enum LoadCause {
-    /// The daemon has started, a request has woken it, or a retry is due. After a failure it waits if the
-    /// obstacle may go away, and otherwise ends.
+    /// The daemon has started, or a request has woken it. After a failure it waits if the obstacle may go away, and
+    /// otherwise ends.
     Automatic,
+    /// As `Automatic`, once the wait is over. Until the model is found, a command goes back to the vacancy.
+    Retry { instead_of: Vacancy },
     /// A command fills the empty slot. A failure goes back to the same vacancy.
     Command { instead_of: Vacancy },
     /// A command has freed the old model. A failure leads to a `Recovery`.
@@ -129,7 +131,8 @@ pub enum Event {
     // These come from work that the supervisor has started.
     DriverNodeMissing(PathBuf),
     DriverWaitEnded,
-    Found(anyhow::Result<Installed>),
+    /// The outcome of the search with this number.
+    Found(u64, anyhow::Result<Installed>),
     /// The model for a switch has been checked and packed, while the state machine went on.
     Prepared(anyhow::Result<Target>),
     LoadProgress(LoadStage),

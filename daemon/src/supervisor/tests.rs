@@ -12,11 +12,12 @@ use gptoss_engine::packed::{self, Auditable, Damage};
 use gptoss_kernels::DeviceError;
 use gptoss_tests::stand_in::Tiny;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::loading::LoadModel;
 use super::machine::Machine;
-use super::state::{Event, LoadCause, State, Vacancy};
+use super::state::{Command, Event, LoadCause, Retry, State, Vacancy};
 use super::{Hooks, Memory};
 use crate::model_slot::ModelSlot;
 use crate::settings::{Environment, Settings};
@@ -68,6 +69,22 @@ async fn each_further_load_that_loses_a_rank_doubles_the_wait_up_to_a_limit() {
         let failed_at = retry.not_before - Duration::from_secs(seconds);
         assert!((before..=Instant::now()).contains(&failed_at), "the wait is not {seconds} s");
     }
+}
+
+#[tokio::test]
+async fn a_command_does_not_wait_for_a_retry_whose_outcome_then_counts_for_nothing() {
+    let home = tempfile::tempdir().unwrap();
+    let checkpoint = Tiny::Basic.temporary();
+    let (mut machine, mut inbox) = machine_with(settings_for(home.path(), checkpoint.path()), Model::load);
+    let waiting = Vacancy::WaitingForRank(Retry { detail: String::new(), not_before: Instant::now() });
+    let retrying = machine.transition(State::Empty(waiting), Event::Tick { shortage: None }).unwrap();
+    let outcome_of_retry = inbox.recv().await.unwrap();
+
+    let load = Event::Command(Command::Load, oneshot::channel().0);
+    let state = machine.transition(retrying, load).unwrap();
+    let state = machine.transition(state, outcome_of_retry).unwrap();
+    assert!(matches!(state, State::Finding(LoadCause::Command { .. })));
+    assert!(matches!(settle(&mut machine, &mut inbox, state).await, State::Ready));
 }
 
 /// A kernel-ready copy whose check finds the file of this name damaged.

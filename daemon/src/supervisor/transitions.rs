@@ -43,7 +43,13 @@ impl Machine {
             (Stopping, Tick { shortage: Some(_) }) => self.end_requests_now(),
             (Stopping, _) => Stopping,
 
-            // A command starts only in a settled state, and only when the one before it has ended.
+            // A retry may wait for minutes on a rank that hangs, and the command may be the cure for that.
+            (Finding(LoadCause::Retry { instead_of }), Event::Command(command, reply)) => {
+                self.start_command(Empty(instead_of), command, reply)
+            }
+            (state, Found(search, _)) if search != self.last_search => state,
+
+            // Otherwise a command starts only in a settled state, and only when the one before it has ended.
             (state, Event::Command(command, reply)) if !state.is_settled() || self.commands.is_busy() => {
                 self.commands.postpone(command, reply);
                 state
@@ -55,8 +61,8 @@ impl Machine {
                 WaitingForDriver { missing_node: Some(node) }
             }
             (WaitingForDriver { .. }, DriverWaitEnded) => self.find(LoadCause::Automatic),
-            (Finding(cause), Found(Ok(model))) => self.load(self.under_current_settings(model), cause),
-            (Finding(cause), Found(Err(error))) => self.fail_load(cause, error)?,
+            (Finding(cause), Found(_, Ok(model))) => self.load(self.under_current_settings(model), cause),
+            (Finding(cause), Found(_, Err(error))) => self.fail_load(cause, error)?,
             (Loading(mut load), LoadProgress(stage)) => {
                 load.watch.set_stage(stage);
                 Loading(load)
@@ -139,14 +145,9 @@ impl Machine {
 
             // Coming back without a command.
             (Empty(Vacancy::Idle), RequestHeld) => self.find(LoadCause::Automatic),
-            (
-                Empty(
-                    Vacancy::NoModel(retry)
-                    | Vacancy::WaitingForMemory(retry)
-                    | Vacancy::WaitingForRank(retry),
-                ),
-                Tick { .. },
-            ) if self.may_retry(&retry) => self.find(LoadCause::Automatic),
+            (Empty(vacancy), Tick { .. }) if self.may_retry(&vacancy) => {
+                self.find(LoadCause::Retry { instead_of: vacancy })
+            }
 
             // All that is left is a tick on which nothing is due, or a notice that has come too late to matter.
             (state, _) => state,

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Child;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use gptoss_kernels::DeviceError;
@@ -255,11 +255,28 @@ impl Drop for Ranks {
             rank.link.close();
             rank.process.iter_mut().for_each(|process| _ = process.kill());
         }
+        let mut processes = Vec::new();
         for Rank { reader, process, .. } in self.ranks.drain(..) {
             // A worker closes its end once the rank's process is gone. A silent link ends after the timeout.
             let _ = reader.join();
-            process.into_iter().for_each(|mut process| _ = process.wait());
+            processes.extend(process);
         }
+        reap(processes, self.timeout);
+    }
+}
+
+/// Waits for killed `processes` for at most `limit`, since not even SIGKILL ends one that hangs in a driver.
+fn reap(processes: Vec<Child>, limit: Duration) {
+    let (is_reaping, reaped) = channel::<()>();
+    thread::spawn(move || {
+        processes.into_iter().for_each(|mut process| _ = process.wait());
+        drop(is_reaping);
+    });
+    if reaped.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+        tracing::warn!(
+            "a rank is still there {limit:?} after it was killed, so a disk or the GPU's driver hangs; if its memory \
+             does not come back, restart the machine"
+        );
     }
 }
 
@@ -302,4 +319,21 @@ fn connect(address: &str) -> io::Result<TcpStream> {
     let stream = outcome?;
     stream.set_nodelay(true)?;
     Ok(stream)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_process_that_does_not_end_is_waited_for_only_up_to_the_limit() {
+        let mut process = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        // The process runs for as long as this is open.
+        let _input = process.stdin.take();
+        let entry = format!("/proc/{}", process.id());
+        reap(vec![process], Duration::from_millis(10));
+        assert!(Path::new(&entry).exists());
+    }
 }
