@@ -242,8 +242,8 @@ settings_table! {
         /// At its start, a service waits this long for the NVIDIA driver's device nodes.
         driver_wait: Period = "1min", on Restart;
         /// The daemon ends with status 1 when one step of the model takes this long, or a load shows no
-        /// progress for this long. In a split model's load, only the ranks end. 0 turns that off. Under the
-        /// systemd unit, the watchdog acts sooner.
+        /// progress for this long. 0 turns that off. Under the systemd unit, the watchdog acts sooner. In a
+        /// split model's load, only the ranks end, and the watchdog waits for that.
         longest_step: Period = "10min", on Reload;
         /// The daemon takes commands on this D-Bus. `auto` is the session bus if there is one, and otherwise
         /// the system bus for a service.
