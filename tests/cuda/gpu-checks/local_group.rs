@@ -228,12 +228,9 @@ pub fn a_group_that_cannot_work_is_refused_with_the_cure(rig: &Rig) {
         78,
         &["turn kernels.deterministic off"],
     );
-    refuses(
-        Tiny::Basic,
-        "parallel.gpus=2 GPUSIM_NCCL_CORRUPT=1",
-        78,
-        &["on this machine: NCCL's all-reduce gave wrong values"],
-    );
+    rig.start("serve", Tiny::Basic, "parallel.gpus=2 GPUSIM_NCCL_CORRUPT=1")
+        .ends(78, &["on this machine: NCCL's all-reduce gave wrong values"])
+        .never_said("could not connect");
 
     // The KV cache of these tokens takes 5.3 GiB.
     let tight = "GPUSIM_MEMORY=5GiB cache.tokens=10000000";
