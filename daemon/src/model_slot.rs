@@ -125,8 +125,7 @@ impl Contents {
     }
 
     fn has_broken_group(&self) -> bool {
-        let group = self.occupant.as_ref().and_then(|occupant| occupant.model.engine.group());
-        group.is_some_and(|group| group.fault().is_some())
+        self.occupant.as_ref().is_some_and(|occupant| occupant.model.engine.group_fault().is_some())
     }
 
     /// A request that had begun when the server was told to stop is still served.

@@ -57,9 +57,9 @@ impl Fit {
         self.plans[0].footprint
     }
 
-    /// The full-attention pages of the KV cache. All ranks get what fits the tightest.
+    /// The full-attention pages of the KV cache.
     pub fn pages(&self) -> usize {
-        self.plans.iter().map(|plan| plan.pages).min().unwrap_or(0)
+        PlanSummary::common_pages(&self.plans)
     }
 
     /// The shares that this machine would hold.

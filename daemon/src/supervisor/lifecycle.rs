@@ -243,7 +243,7 @@ impl Machine {
 
     /// Why the loaded model's group of GPUs has broken, if it has.
     pub(super) fn group_fault(&self) -> Option<String> {
-        Some(self.slot.engine()?.group()?.fault()?.to_owned())
+        Some(self.slot.engine()?.group_fault()?.to_owned())
     }
 
     /// Ends the ranks that are left, so that the next load forms the group again.

@@ -244,6 +244,11 @@ impl Engine {
         self.0.group.as_ref()
     }
 
+    /// Why its group of GPUs has broken, if it has one that has.
+    pub fn group_fault(&self) -> Option<&str> {
+        self.group()?.fault()
+    }
+
     pub fn has_failed(&self) -> bool {
         self.0.status.lock().failure.is_some()
     }

@@ -88,10 +88,11 @@ fn options_of(share: Share, load: Load<'_>) -> Options {
 /// Gives the group as one device, described as its first rank is.
 pub fn form(load: Load<'_>) -> Result<(GroupDevice, Opened), LoadError> {
     let survey = Survey::take(load, &[])?;
-    survey.plans().iter().try_for_each(PlanSummary::check)?;
+    let plans = survey.plans();
+    plans.iter().try_for_each(PlanSummary::check)?;
     let Survey { ranks, planned } = survey;
 
-    let pages = planned.iter().map(|rank| rank.plan.pages).min().unwrap_or(0);
+    let pages = PlanSummary::common_pages(&plans);
     let answers = ranks.ask(&Order::Open { pages }, None)?;
     let (opened, ids): (Vec<Opened>, Vec<_>) =
         expect_each!(answers, Answer::Opened(opened, id) => (*opened, id)).into_iter().unzip();

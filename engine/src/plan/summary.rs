@@ -30,6 +30,11 @@ impl MemoryPlan {
 }
 
 impl PlanSummary {
+    /// The pages that every rank gets, which are those that fit the tightest.
+    pub(crate) fn common_pages(plans: &[Self]) -> usize {
+        plans.iter().map(|plan| plan.pages).min().unwrap_or(0)
+    }
+
     /// Says whose plan it is, above its sums.
     pub(crate) fn headed(self, heading: &str) -> Self {
         Self { sums: format!("{heading}:\n{}", self.sums), ..self }
